@@ -1,0 +1,1 @@
+"""The door: arrays, frames and datasets become checked, scaled, numbered rows."""

@@ -1,0 +1,144 @@
+"""Decides what each input holds, and later matches new data to that."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from keras_artl.arrays import Array
+from keras_artl.data import columns
+from keras_artl.data.columns import Column, Table
+from keras_artl.limits import MAX_CATEGORIES
+
+_CYCLES = {"day": 86_400.0, "week": 604_800.0, "year": 31_556_952.0}
+_NUMBER_OR_DATE = re.compile(r"\s*[-+<>$€£]?\s*[.,]?\d[\d.,:/ eETZ+'-]*[^\d]{0,8}")
+
+
+@dataclass(frozen=True)
+class Field:
+    """One named input of the model: a column of a frame, or a whole array."""
+
+    name: str
+    kind: str  # "array", "number", "flag", "date" or "category"
+    shape: list[int] = field(default_factory=list)
+    levels: list[str] = field(default_factory=list)
+    shares: list[float] = field(default_factory=list)
+    cycles: dict[str, float] = field(default_factory=dict)
+
+
+def infer(data: Array | Table) -> list[Field]:
+    """Returns the fields of training data."""
+    if not isinstance(data, dict):
+        return [Field("x", "array", list(data.shape[1:]) or [1])]
+    return [_infer_column(name, column) for name, column in data.items()]
+
+
+def match(fields: list[Field], data: Array | Table) -> list[Array]:
+    """Returns the values of each field in `data`, or says what does not fit."""
+    if fields[0].kind == "array":
+        values = [_shaped(columns.side_by_side(data, "x"), fields[0].shape)]
+    elif isinstance(data, dict):
+        absent = [f.name for f in fields if f.name not in data]
+        if absent:
+            raise ValueError(f"`x` lacks the column(s) {absent}, which the model was fitted on.")
+        values = [_matched(f, data[f.name]) for f in fields]
+    elif any(f.kind == "category" for f in fields):
+        raise ValueError(f"`x` must be a frame with the columns {[f.name for f in fields]}.")
+    else:
+        values = list(_shaped(data, [len(fields)]).T)
+    for f, array in zip(fields, values, strict=True):
+        if len(array) != len(values[0]):
+            raise ValueError(
+                f"Column {f.name!r} of `x` has {len(array)} rows, but {fields[0].name!r} has "
+                f"{len(values[0])}."
+            )
+        refuse_infinity(array, "`x`" if f.kind == "array" else f"Column {f.name!r} of `x`")
+    return values
+
+
+def refuse_infinity(values: Array, where: str) -> None:
+    """Raises an error that names the first infinite value."""
+    if values.dtype.kind == "f" and np.isinf(values).any():
+        place = tuple(np.argwhere(np.isinf(values))[0])
+        raise ValueError(
+            f"{where} holds {values[place]} in row {place[0]}. Infinity is not a measurement: "
+            "replace it with NaN to mark the value as missing."
+        )
+
+
+def _infer_column(name: str, column: Column) -> Field:
+    values = _one_a_row(name, column.values)
+    if column.kind in ("text", "category"):
+        return _category(name, column.kind, values)
+    if column.kind == "date":
+        return Field(name, "date", cycles=_cycles(values[~np.isnan(values)]))
+    whole_flag = column.kind == "flag" and not np.isnan(values).any()
+    return Field(name, "flag" if whole_flag else "number")
+
+
+def _category(name: str, kind: str, values: Array) -> Field:
+    counts = Counter(values.tolist())
+    levels = sorted(counts)
+    numeric = [level for level in levels if _NUMBER_OR_DATE.fullmatch(level)]
+    present = len(values) - counts[""]
+    if kind == "text" and sum(counts[level] for level in numeric) > 0.6 * present:
+        raise ValueError(
+            f"Column {name!r} holds numbers or dates as text, such as {numeric[0]!r}. Convert it "
+            "to numbers or dates, or give it a categorical dtype if the values are labels."
+        )
+    if len(levels) > max(8, 0.8 * present) or len(levels) > max(100, 0.5 * present):
+        raise ValueError(
+            f"Column {name!r} has {len(levels):,} different values in {present:,} rows, so it "
+            "names rows and cannot predict new ones. Drop it, or make it the index."
+        )
+    if len(levels) > MAX_CATEGORIES:
+        raise ValueError(
+            f"Column {name!r} has {len(levels):,} categories, and the limit is "
+            f"{MAX_CATEGORIES:,}. Merge the rare ones."
+        )
+    return Field(name, "category", levels=levels, shares=[counts[v] / len(values) for v in levels])
+
+
+def _cycles(seconds: Array) -> dict[str, float]:
+    """Returns the cycles that the dates cover twice and that their spacing can resolve."""
+    span = np.ptp(seconds) if len(seconds) else 0.0
+    return {
+        name: period
+        for name, period in _CYCLES.items()
+        if span >= 2 * period and len(np.unique(np.floor(seconds / period % 1 * 24))) > 2
+    }
+
+
+def _matched(f: Field, column: Column) -> Array:
+    values = _one_a_row(f.name, column.values)
+    if f.kind == "category":
+        return columns.as_text(Column(column.kind, values))
+    if column.kind not in ("text", "category"):
+        return values
+    if any(values):
+        row = next(row for row, value in enumerate(values) if value)
+        raise ValueError(
+            f"Column {f.name!r} of `x` held {f.kind}s in training, but row {row} now holds the "
+            f"text {values[row]!r}."
+        )
+    return np.full(len(values), np.nan)
+
+
+def _one_a_row(name: str, values: Array) -> Array:
+    if values.size != len(values):
+        raise ValueError(
+            f"Column {name!r} must hold one value a row, but has shape {values.shape}."
+        )
+    return values.reshape(-1)
+
+
+def _shaped(values: Array, shape: list[int]) -> Array:
+    if values.ndim == 1 and shape == [1]:
+        return values[:, None]
+    if list(values.shape[1:]) != shape:
+        raise ValueError(
+            f"`x` must have shape (rows, {', '.join(map(str, shape))}), as in training. "
+            f"Received shape {values.shape}."
+        )
+    return values

@@ -1,0 +1,1 @@
+"""Local noise, outlier reports and intervals."""

@@ -1,0 +1,124 @@
+"""The outlier report."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keras_artl.arrays import Array
+
+_SHOWN = 5
+
+
+@dataclass(frozen=True, eq=False)
+class RowLabels:
+    """A pandas index as plain arrays, which can be saved and opened without pandas."""
+
+    levels: list[Array]
+    names: list[str | None]
+    zones: list[str | None]
+
+    @classmethod
+    def of(cls, index: Any) -> "RowLabels | None":
+        """Takes an index apart."""
+        if index is None:
+            return None
+        levels = [index.get_level_values(number) for number in range(index.nlevels)]
+        zones = [getattr(level, "tz", None) for level in levels]
+        return cls(
+            [np.array(v.tz_convert(None) if z else v) for v, z in zip(levels, zones, strict=True)],
+            [None if name is None else str(name) for name in index.names],
+            [str(zone) if zone else None for zone in zones],
+        )
+
+    def to_index(self) -> Any:
+        """Puts the index together again."""
+        import pandas as pd
+
+        levels = [
+            pd.Index(values, name=name).tz_localize("UTC").tz_convert(zone)
+            if zone
+            else pd.Index(values, name=name)
+            for values, name, zone in zip(self.levels, self.names, self.zones, strict=True)
+        ]
+        return levels[0] if len(levels) == 1 else pd.MultiIndex.from_arrays(levels)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OutlierReport:
+    """Which rows are wrong, and by how much. Print it for a summary.
+
+    Attributes:
+        observed: The targets, shaped (rows, outputs), in the user's units.
+        expected: What the model expects there.
+        scores: |observed − expected| in local noise sd; NaN where a target counts nowhere.
+        flags: Which targets are outliers.
+        output_names: The outputs.
+        out_of_sample: Whether `expected` comes from networks that did not see the row.
+        labels: The user's index, if the data had one.
+    """
+
+    observed: Array
+    expected: Array
+    scores: Array
+    flags: Array
+    output_names: list[str]
+    out_of_sample: bool
+    labels: RowLabels | None
+
+    @property
+    def mask(self) -> Array:
+        """For each row, whether any of its targets is an outlier."""
+        return np.asarray(self.flags.any(axis=1))
+
+    @property
+    def score(self) -> Array:
+        """For each row, its highest score."""
+        return np.asarray(np.fmax.reduce(self.scores, axis=1))
+
+    @property
+    def missing(self) -> int:
+        """How many targets were NaN."""
+        return int(np.isnan(self.observed).sum())
+
+    def to_frame(self) -> Any:
+        """Returns a pandas DataFrame with the user's index.
+
+        Its columns are `observed`, `expected`, `score` and `outlier`. With several outputs there
+        are four such columns for each, as in `score_y0`, and `score` and `outlier` cover the row.
+        """
+        import pandas as pd
+
+        parts = (self.observed, self.expected, self.scores, self.flags)
+        several = len(self.output_names) > 1
+        table = {
+            f"{kind}_{name}" if several else kind: values[:, output]
+            for output, name in enumerate(self.output_names)
+            for kind, values in zip(
+                ("observed", "expected", "score", "outlier"), parts, strict=True
+            )
+        }
+        table |= {"score": self.score, "outlier": self.mask}
+        return pd.DataFrame(table, index=self.labels and self.labels.to_index())
+
+    def __repr__(self) -> str:
+        mask, score = self.mask, self.score
+        source = "out-of-sample" if self.out_of_sample else "in-sample"
+        lines = [
+            f"{mask.sum():,} of {len(mask):,} rows flagged ({mask.mean():.1%}), "
+            f"from {source} residuals."
+        ]
+        if self.missing:
+            lines.append(f"{self.missing:,} target(s) were missing, and counted nowhere.")
+        if len(self.output_names) > 1:
+            counts = zip(self.output_names, self.flags.sum(axis=0), strict=True)
+            lines.append("By output: " + ", ".join(f"{name} {count:,}" for name, count in counts))
+        rows = np.flatnonzero(mask)
+        for row in rows[np.argsort(-score[rows])[:_SHOWN]]:
+            output = np.argmax(np.where(self.flags[row], self.scores[row], -1))
+            label = ", ".join(str(v[row]) for v in self.labels.levels) if self.labels else row
+            lines.append(
+                f"  row {label}: {self.output_names[output]} is {self.observed[row, output]:.6g}, "
+                f"expected {self.expected[row, output]:.6g} ({score[row]:.3g} sd)"
+            )
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Pure functions: variation, trimming and robust scale."""

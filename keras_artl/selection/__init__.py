@@ -1,0 +1,1 @@
+"""Cross-validation, and the automatic choice of settings."""

@@ -1,0 +1,34 @@
+"""Finds flagged rows that are structure which the fit has not reached yet."""
+
+import numpy as np
+from scipy.spatial import KDTree
+from scipy.special import bdtrc
+
+from keras_artl.arrays import Array
+
+_NEIGHBOURS = 10
+_MOST_FEATURES = 12
+_FARTHEST, _AGREEMENT = 30.0, 0.6
+
+
+def agreeing(x: Array, y: Array, residuals: Array, flagged: Array, spread: float) -> Array:
+    """Returns the flagged rows that crowd together beyond chance, and have similar targets.
+
+    Wrong readings fall at random among the good ones, while a narrow peak that the fit has missed
+    leaves a patch in which nearly every row is flagged on one side.
+    """
+    x = x.reshape(len(x), -1)
+    found = np.zeros(len(y), bool)
+    if x.shape[1] > _MOST_FEATURES or len(y) <= 3 * _NEIGHBOURS or not flagged.any():
+        return found
+    _, value, repeats = np.unique(y, return_inverse=True, return_counts=True)
+    sentinel = repeats[value] > max(_NEIGHBOURS / 2, 0.01 * len(y))
+    plausible = flagged & ~sentinel & (np.abs(residuals) < _FARTHEST * spread)
+    tree = KDTree(x)
+    for side in (plausible & (residuals < 0), plausible & (residuals > 0)):
+        rows = np.flatnonzero(side)
+        near = tree.query(x[rows], _NEIGHBOURS + 1, eps=0.2)[1]
+        chance = bdtrc(side[near[:, 1:]].sum(1) - 1, _NEIGHBOURS, side.mean())
+        close = np.median(np.abs(y[near[:, 1:5]] - y[rows, None]), axis=1) < _AGREEMENT * spread
+        found[near[close & (chance * len(rows) < 0.05)]] = True
+    return found & plausible

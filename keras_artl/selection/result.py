@@ -1,0 +1,119 @@
+"""What a fit used, and the evidence for it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A setting that was cross-validated.
+
+    Attributes:
+        family: "smooth", "steps" or "waves" for the built-in network; "network" for the user's.
+        order: k.
+        power: q.
+        strength: λ.
+        decay: The built-in network's weight decay.
+        error: Out-of-fold squared error on unflagged rows, in standardised units, with the largest
+            errors counted linearly.
+        share: Its share of the final model's members.
+        refined: Whether it belongs to the last round, which trains longer on a finer ladder.
+    """
+
+    family: str
+    order: int
+    power: float
+    strength: float
+    decay: float
+    error: float
+    share: float
+    refined: bool
+
+
+@dataclass(frozen=True)
+class Block:
+    """The members of one family in the final model, with λ for each."""
+
+    family: str
+    order: int
+    power: float
+    strengths: list[float]
+    width: int = 32
+
+
+@dataclass(frozen=True, repr=False)
+class Selection:
+    """The settings of a fitted model. Print it for the reasons.
+
+    `strength`, `order`, `power` and `family` describe the family with the most members.
+
+    Attributes:
+        blocks: The members, by family.
+        keeps: h/n for each output.
+        candidates: Everything that was cross-validated; empty if nothing was searched.
+        rows: How many rows the search used.
+        folds: Into how many folds it split them.
+    """
+
+    blocks: list[Block]
+    keeps: list[float]
+    candidates: list[Candidate] = field(default_factory=list)
+    rows: int = 0
+    folds: int = 0
+
+    @property
+    def family(self) -> str:
+        """The leading family."""
+        return self.blocks[0].family
+
+    @property
+    def order(self) -> int:
+        """k."""
+        return self.blocks[0].order
+
+    @property
+    def power(self) -> float:
+        """q."""
+        return self.blocks[0].power
+
+    @property
+    def strength(self) -> float:
+        """λ: the median over the leading family's members."""
+        return float(np.quantile(self.blocks[0].strengths, 0.5, method="lower"))
+
+    @property
+    def keep(self) -> float:
+        """h/n: the smallest over the outputs."""
+        return min(self.keeps)
+
+    @property
+    def members(self) -> int:
+        """How many networks the model averages."""
+        return sum(len(block.strengths) for block in self.blocks)
+
+    def __repr__(self) -> str:
+        head = (
+            f"strength={self.strength:.3g}, keep={self.keep:.3f}, order={self.order}, "
+            f"power={self.power:g} ({self.family})"
+        )
+        if not self.candidates:
+            return f"{head}: as given, without a search."
+        lines = [
+            head,
+            f"{len(self.candidates)} candidates were compared over {self.folds} folds of "
+            f"{self.rows:,} rows. Their mix of least error gives {self.members} member(s):",
+            "  family   order  power  strength  out-of-fold error  share",
+        ]
+        best = {}
+        for c in sorted(self.candidates, key=lambda c: -c.error):
+            best[c.family, c.order, c.power] = c
+        chosen = {(c.family, c.order, c.power) for c in self.candidates if c.share}
+        shown = [c for c in self.candidates if c.share]
+        shown += [c for kind, c in best.items() if kind not in chosen]
+        lines += [
+            f"  {c.family:<8} {c.order:>5} {c.power:>6g} {c.strength:>9.2g} {c.error:>18.4g} "
+            f"{c.share:>6.0%}"
+            for c in sorted(shown, key=lambda c: (-c.share, c.error))
+        ]
+        return "\n".join(lines)

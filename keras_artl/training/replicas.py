@@ -1,0 +1,98 @@
+"""What the training step needs in order to run on several replicas.
+
+Every replica sees the whole batch and runs the network on its share of it. The predictions are then
+gathered, so each replica keeps its own identical copy of ξ and of the trimming threshold.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+T = TypeVar("T")
+
+
+def count() -> int:
+    """Returns the number of replicas that share the current step."""
+    return int(tf.distribute.get_strategy().num_replicas_in_sync)
+
+
+def local_variable(value: Any, shape: Any = None, name: str | None = None) -> tf.Variable:
+    """Returns a variable that each replica updates for itself, without communication."""
+    return tf.Variable(
+        value,
+        trainable=False,
+        name=name,
+        shape=shape,
+        synchronization=tf.VariableSynchronization.ON_READ,
+        aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
+    )
+
+
+def scatter(variable: tf.Variable, rows: tf.Tensor, values: tf.Tensor) -> None:
+    """Writes rows of a local variable, for which `Variable.scatter_update` is not implemented."""
+    tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=values)
+
+
+def share(batch: tf.Tensor, axis: int = 0) -> tf.Tensor:
+    """Returns this replica's rows of a batch whose size is a multiple of the replica count."""
+    if count() == 1:
+        return batch
+    size = tf.shape(batch)[axis] // count()
+    first = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int32) * size
+    mine = tf.gather(batch, first + tf.range(size), axis=axis)
+    shape = batch.shape.as_list()
+    shape[axis] = shape[axis] and shape[axis] // count()
+    return tf.ensure_shape(mine, shape)
+
+
+def gather(mine: tf.Tensor, axis: int = 0) -> tf.Tensor:
+    """Joins the shares of all replicas. Outside a replica it returns its argument."""
+    context = tf.distribute.get_replica_context()
+    if context is None or count() == 1:
+        return mine
+    return tf.convert_to_tensor(context.all_gather(mine, axis))
+
+
+def own_rows(rows: tf.Tensor) -> tf.Tensor:
+    """Returns a mask that gives each of so many `rows` to exactly one replica."""
+    number = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int32)
+    return tf.equal(tf.range(rows) % count(), number)
+
+
+def is_chief(strategy: tf.distribute.Strategy) -> bool:
+    """Says whether this process holds the first replica."""
+    if not spans_workers(strategy):
+        return True
+    numbers = strategy.experimental_distribute_values_from_function(
+        lambda context: context.replica_id_in_sync_group
+    )
+    return int(strategy.experimental_local_results(numbers)[0]) == 0
+
+
+def spans_workers(strategy: tf.distribute.Strategy) -> bool:
+    """Says whether other processes hold replicas."""
+    total = strategy.num_replicas_in_sync
+    return bool(total > 1 and total > len(strategy.extended.worker_devices))
+
+
+def from_chief(strategy: tf.distribute.Strategy, message: bytes) -> bytes:
+    """Returns the chief's `message` to every worker. The others pass an empty one."""
+    framed = len(message).to_bytes(8, "little") + message + bytes(-len(message) % 4)
+    words = tf.constant(np.frombuffer(framed, np.int32))
+    each = strategy.experimental_distribute_values_from_function(lambda _: words)
+    joined: bytes = strategy.gather(each, 0).numpy().tobytes()
+    return joined[8 : 8 + int.from_bytes(joined[:8], "little")]
+
+
+def locally(work: Callable[[], T]) -> T:
+    """Runs `work` outside any strategy's scope, which belongs to the thread that entered it."""
+    if not tf.distribute.has_strategy():
+        return work()
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(work).result()
+    finally:
+        pool.shutdown(wait=False)

@@ -1,0 +1,111 @@
+"""ξ, the entry a row that absorbs its residual when the row is trimmed."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_artl.arrays import Array
+from keras_artl.maths import trimming
+from keras_artl.training import replicas
+
+
+class Xi:
+    """Holds ξ, shaped (rows, members × outputs), and the size above which a row is trimmed.
+
+    This is no Keras layer, because Keras can neither resize a weight nor keep one out of an export.
+
+    At its minimiser ξ is r/2 on kept rows and r on trimmed ones, so ξ and the threshold together
+    give back every row's latest residual. Targets that count nowhere have a residual of zero.
+    """
+
+    def __init__(self, trainable: bool = False) -> None:
+        self.trainable = trainable
+        self.values: tf.Variable | keras.Variable = replicas.local_variable(
+            tf.zeros([0, 1]), [None, None], "xi"
+        )
+        self.threshold = replicas.local_variable(tf.zeros([1]), [None])
+        self.trimmed = replicas.local_variable(tf.zeros([1], tf.int32), [None])
+
+    def start(self, residuals: tf.Tensor, trimmed: Array) -> None:
+        """Puts ξ at its minimiser, with `trimmed` rows, n − h, left out of each column."""
+        counts = tf.constant(trimmed, tf.int32)
+        threshold = threshold_between(tf.abs(residuals), counts)
+        self.restore(trimming.best_xi(residuals, tf.abs(residuals) <= threshold), threshold, counts)
+
+    def restore(
+        self, values: tf.Tensor | Array, threshold: tf.Tensor | Array, trimmed: tf.Tensor | Array
+    ) -> None:
+        """Sets the whole state, for any number of rows."""
+        if self.trainable and not (self.values.trainable and self.values.shape == values.shape):
+            self.values = keras.Variable(np.asarray(values), dtype="float32", name="xi")
+        self.values.assign(values)
+        self.threshold.assign(threshold)
+        self.trimmed.assign(trimmed)
+
+    def state(self) -> list[Array]:
+        """Returns the arguments of `restore`."""
+        return [np.array(v.numpy()) for v in (self.values, self.threshold, self.trimmed)]
+
+    def land(self, rows: tf.Tensor | None, residuals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Moves ξ to its minimiser, and returns which rows are kept and r − ξ.
+
+        `rows=None` stands for all the rows in order, whose threshold is then exact.
+        """
+        sizes = tf.abs(residuals)
+        is_kept = sizes <= self._threshold_for(rows, sizes)
+        landed = trimming.best_xi(residuals, is_kept)
+        self.write(rows, landed)
+        return is_kept, residuals - landed
+
+    def read(self, rows: tf.Tensor | None, like: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns which rows the subgradient of V keeps, and their ξ."""
+        if rows is None:
+            values = tf.convert_to_tensor(self.values)
+        else:
+            handle = self.values.handle
+            values = tf.raw_ops.ResourceGather(resource=handle, indices=rows, dtype=tf.float32)
+        values = tf.ensure_shape(values, like.shape)
+        sizes = tf.abs(values)
+        return sizes <= self._threshold_for(rows, sizes), values
+
+    def write(self, rows: tf.Tensor | None, values: tf.Tensor) -> None:
+        """Sets ξ on some rows."""
+        if rows is None:
+            self.values.assign(values)
+        else:
+            replicas.scatter(self.values, rows, values)
+
+    def refresh(self, landed: bool, columns: int) -> None:
+        """Takes the threshold anew over all rows: by residual if ξ has `landed`, else by |ξ|."""
+        values = tf.ensure_shape(tf.convert_to_tensor(self.values), [None, columns])
+        if landed:
+            values = tf.where(tf.abs(values) > self.threshold, values, values * 2)
+        threshold = threshold_between(tf.abs(values), self._counts(columns))
+        self.threshold.assign(threshold)
+        if landed:
+            self.values.assign(trimming.best_xi(values, tf.abs(values) <= threshold))
+
+    def _counts(self, columns: int | None) -> tf.Tensor:
+        return tf.ensure_shape(tf.convert_to_tensor(self.trimmed), [columns])
+
+    def _threshold_for(self, rows: tf.Tensor | None, sizes: tf.Tensor) -> tf.Tensor:
+        if rows is not None:
+            return tf.ensure_shape(tf.convert_to_tensor(self.threshold), sizes.shape[1:])
+        largest = _largest_kept(sizes, self._counts(sizes.shape[1]))
+        self.threshold.assign(largest)
+        return largest
+
+
+def threshold_between(sizes: tf.Tensor, trimmed: tf.Tensor) -> tf.Tensor:
+    """Returns the size halfway between each column's largest kept and smallest trimmed row.
+
+    At the largest kept size itself, that row would be trimmed whenever a step raised its residual,
+    and would then drift away.
+    """
+    largest = _largest_kept(sizes, trimmed)
+    return (largest + tf.reduce_min(tf.where(sizes > largest, sizes, np.inf), 0)) / 2
+
+
+def _largest_kept(sizes: tf.Tensor, trimmed: tf.Tensor) -> tf.Tensor:
+    columns = tf.reshape(sizes, [1, -1]) if sizes.shape[1] == 1 else tf.transpose(sizes)
+    return tf.reshape(trimming.kth_smallest(columns, tf.shape(sizes)[0] - trimmed), [-1])
