@@ -1,5 +1,7 @@
 """Writes a SavedModel that takes raw values and holds nothing per training row."""
 
+import keyword
+import re
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +28,7 @@ def write(fitted: Fitted, folder: Path) -> None:
         return {"prediction": prediction, "lower": prediction - reach, "upper": prediction + reach}
 
     fields = record.encoder.fields
-    names = {f"input_{number:05}": f.name for number, f in enumerate(fields)}
-    if all(f.name.isascii() and f.name.isidentifier() and f.name[0] != "_" for f in fields):
-        names = {}
+    names = _stand_ins([f.name for f in fields])
     specs = [
         tf.TensorSpec(spec.shape, spec.dtype, name)
         for spec, name in zip(
@@ -41,6 +41,23 @@ def write(fitted: Fitted, folder: Path) -> None:
     tf.saved_model.save(module, str(folder), signatures={"serving_default": module.serve})
     if names:
         _rename_inputs(folder, names)
+
+
+def _stand_ins(names: list[str]) -> dict[str, str]:
+    """Maps names that TensorFlow accepts to the columns' own, or is empty if it accepts those."""
+    plain = [re.sub(r"\W", "_", name) for name in names]
+    plain = [name if name[:1].isalpha() else f"arg_{name}" for name in plain]
+    if plain == names and all(name.isascii() and not keyword.iskeyword(name) for name in names):
+        return {}
+    if len(set(plain)) < len(plain):
+        clashing = [name for name, p in zip(names, plain, strict=True) if plain.count(p) > 1]
+        raise ValueError(
+            f"TensorFlow cannot tell apart inputs that differ only in punctuation: {clashing}. "
+            "Rename one of these columns, and fit again."
+        )
+    # `tf.saved_model.load` orders the inputs by these plain forms, so the stand-ins must too.
+    places = {name: place for place, name in enumerate(sorted(plain))}
+    return {f"input_{places[p]:05}": name for name, p in zip(names, plain, strict=True)}
 
 
 def _rename_inputs(folder: Path, names: dict[str, str]) -> None:

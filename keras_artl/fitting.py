@@ -1,33 +1,31 @@
-"""One call to `fit`, from the user's arguments to a trained model with a report."""
+"""One call to `fit`, from checked rows to a trained model with a report."""
 
-import copy
 import io
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_artl import preparation, storage
-from keras_artl.arrays import Array
+from keras_artl import callbacks, preparation, storage
 from keras_artl.data.rows import Rows
 from keras_artl.data.samples import Training
 from keras_artl.diagnostics.calibration import Calibration
 from keras_artl.fitted import Fitted
+from keras_artl.preparation import Start
 from keras_artl.progress import Progress
 from keras_artl.request import Request
+from keras_artl.selection.choose import Problem
 from keras_artl.state import State
-from keras_artl.training import epochs as driver
-from keras_artl.training import replicas, stacks, step
+from keras_artl.training import epochs, optimizers, replicas, step
 from keras_artl.training.loop import Layout
 from keras_artl.training.sgsd import SGSD
 
-_WRITERS = (keras.callbacks.BackupAndRestore, keras.callbacks.ModelCheckpoint)
+_SEARCH_SHARE = 0.8
 
 
 class Fitting:
-    """Prepares, trains and diagnoses. A failure before training leaves the model as it was."""
+    """Prepares, trains and diagnoses. Bad input and divergence leave the model as it was."""
 
     def __init__(
         self,
@@ -37,198 +35,127 @@ class Fitting:
         data: Training,
         search: preparation.Searcher,
     ) -> None:
-        self.model, self.state, self.request = model, state, request
-        (self.samples, self.validation), self.search = data, search
+        self.model, self.state, self.request, self.search = model, state, request, search
+        self.samples, self.validation = data
+        self.hashes = self.samples.row_hashes()
         self.strategy = model.distribute_strategy
         self.chief = replicas.is_chief(self.strategy)
         self.progress = Progress(request.verbose == "auto" and self.chief)
-        self.first_epoch = request.initial_epoch
 
     def run(self) -> keras.callbacks.History:
-        """Returns the history of the final fit."""
-        undo = self._checkpoint()
-        hashes = self.samples.row_hashes()
-        data = self._prepare(hashes) if self.chief else None
-        if replicas.spans_workers(self.strategy):
-            self._follow_chief()
-        if data is None:
-            self._align(hashes)
-            record = self.state.require().record
+        """Continues the present fit, or a backup, on the same rows, and else starts afresh."""
+        state = self.state
+        resumed = callbacks.restore_backup(self.model, self.request.callbacks)
+        problem = None
+        if not self._recognise():
+            if resumed is not None:
+                raise ValueError(
+                    "The folder of `BackupAndRestore` holds an unfinished fit on other rows. Pass "
+                    "those rows, or delete the folder."
+                )
+            initial = state.fitted.record.initial if state.fitted else None
+            with self.strategy.scope():
+                problem = preparation.pose(self.samples, state.settings, state.given, initial)
+        undo = state.checkpoint(self.model)
+        if problem is None:
+            record = state.require().record
             data = Rows.encode(self.samples, record.encoder, record.targets)
+        else:
+            data = self._begin(problem, self._agreed_start(problem))
         try:
-            return self._train(self.state.require(), data)
+            return self._train(state.require(), data, resumed or self.request.initial_epoch)
         except FloatingPointError:
             undo()
             raise
 
-    def _checkpoint(self) -> Callable[[], None]:
-        """Returns a function that puts the model back as it is now."""
-        model, state = self.model, self.state
-        fitted, optimizer, xi = state.fitted, model.optimizer, state.xi.state()
-        record = fitted and copy.copy(fitted.current())
-        was_built = state.given is not None and state.given.built
-        variables = [
-            *(state.network.variables if fitted or was_built else []),
-            *optimizer.variables,
-        ]
-        values = [variable.numpy() for variable in variables]
-        unused = not optimizer.built
-
-        def undo() -> None:
-            if state.given is not None and not was_built:
-                stacks.assign(stacks.network_variables(state.given), self._initial)
-            stacks.assign(variables, values)
-            state.xi.restore(*xi)
-            state.fitted = fitted
-            if fitted is not None and record is not None:
-                fitted.record, fitted.diagnose = record, None
-            state.forget_traces()
-            model.optimizer = optimizer
-            if unused:
-                renew_optimizer(model)
-
-        return undo
-
-    def _prepare(self, hashes: Array) -> Rows | None:
-        """Starts afresh, unless these are the rows of the present fit or of a backup."""
-        state, settings = self.state, self.state.settings
-        restored = self._restore_backup()
-        if self._align(hashes):
-            return None
-        if restored:
-            raise ValueError(
-                "The folder of `BackupAndRestore` holds an unfinished fit on other rows. Pass "
-                "those rows, or delete the folder."
-            )
-        initial = state.fitted and state.fitted.record.initial
-        problem = replicas.locally(lambda: self._pose(initial))
-        report = self.progress.part(0.8 if settings.searches else 0)
-        start = replicas.locally(
-            lambda: preparation.start(problem, settings, hashes, self.search, report)
-        )
-        record = start.record
-        data = Rows.encode(self.samples, record.encoder, record.targets, problem.packed)
-        with self.strategy.scope():
-            state.adopt(record)
-            fitted = state.require()
-            if start.weights is not None:
-                fitted.start_from(start.weights)
-            counted = self.samples.counted
-            if record.set_aside is not None:
-                counted = counted & ~record.set_aside
-            residuals = tf.where(counted, data.y - fitted.member_outputs(data.x), 0.0)
-            state.xi.start(step.by_row(residuals), np.tile(record.trimmed, len(residuals)))
-        if start.weights is not None or settings.trainable_xi:
-            renew_optimizer(self.model)
-        if getattr(self.model.optimizer, "automatic", False) and self.model.optimizer.adaptive:
-            self.model.optimizer.learning_rate = start.rate
-        return data
-
-    def _pose(self, initial: list[Array] | None) -> Any:
-        with self.strategy.scope():
-            problem = preparation.pose(self.samples, self.state.settings, self.state.given, initial)
-        self._initial = problem.profile.initial if problem.profile else []
-        return problem
-
-    def _align(self, hashes: Array) -> bool:
+    def _recognise(self) -> bool:
         """Says whether the rows are those of the present fit. Undoes a dataset's reshuffling."""
         if self.state.fitted is None:
             return False
         record = self.state.fitted.record
         known = record.row_hashes
-        if known is not None and self.samples.stream_batch and len(known) == len(hashes):
+        if known is not None and self.samples.stream_batch and len(known) == len(self.hashes):
             order = np.empty(len(known), int)
-            order[np.argsort(known)] = np.argsort(hashes)
-            if np.array_equal(hashes[order], known):
-                self.samples, hashes = self.samples.take(order), known
-        return self.samples.fingerprint(hashes) == record.fingerprint
+            order[np.argsort(known)] = np.argsort(self.hashes)
+            if np.array_equal(self.hashes[order], known):
+                self.samples, self.hashes = self.samples.take(order), known
+        return self.samples.fingerprint(self.hashes) == record.fingerprint
 
-    def _restore_backup(self) -> bool:
-        """Lets `BackupAndRestore` act before the search, whose outcome is part of the backup."""
-        backups = [c for c in self.request.callbacks if isinstance(c, _WRITERS[0])]
-        before = self.state.fitted and self.state.fitted.record
-        for backup in backups:
-            backup.set_model(self.model)
-            backup.on_train_begin()
-        self.first_epoch = _take_restored_epoch(self.model) or self.first_epoch
-        return (self.state.fitted and self.state.fitted.record) is not before
-
-    def _follow_chief(self) -> None:
-        """Gives every worker the chief's selection, weights, ξ, optimizer and epoch."""
-        model, buffer = self.model, io.BytesIO()
+    def _agreed_start(self, problem: Problem) -> Start:
+        """Lets the chief choose the settings, and hands its choice to any other workers."""
+        settings, message = self.state.settings, io.BytesIO()
         if self.chief:
-            build_optimizer(model)
-            contents = {
-                "record": self.state.require().record,
-                "weights": model.get_weights(),
-                "optimizer": [variable.numpy() for variable in model.optimizer.variables],
-                "epoch": self.first_epoch,
-            }
-            np.savez(buffer, **storage.pack(contents))
-        message = replicas.from_chief(self.strategy, buffer.getvalue())
-        contents = storage.unpack(np.load(io.BytesIO(message)))
-        with self.strategy.scope():
-            self.state.adopt(contents["record"])
-            model.set_weights(contents["weights"])
-        renew_optimizer(model)
-        build_optimizer(model)
-        stacks.assign(model.optimizer.variables, contents["optimizer"])
-        self.first_epoch = contents["epoch"]
+            report = self.progress.part(_SEARCH_SHARE if settings.searches else 0)
+            start = replicas.locally(
+                lambda: preparation.start(problem, settings, self.hashes, self.search, report)
+            )
+            if not replicas.spans_workers(self.strategy):
+                return start
+            np.savez(message, allow_pickle=False, **storage.pack(start._asdict()))
+        received = replicas.from_chief(self.strategy, message.getvalue())
+        return Start(**storage.unpack(np.load(io.BytesIO(received))))
 
-    def _train(self, fitted: Fitted, data: Rows) -> keras.callbacks.History:
-        model, request, samples, record = self.model, self.request, self.samples, fitted.record
-        used = samples.used
-        batch_size = request.batch_size or (request.epochs and samples.stream_batch)
-        batch_size = batch_size or driver.default_batch_size(len(used))
-        layout = Layout.of(
-            len(samples.y), len(used), batch_size, self.strategy.num_replicas_in_sync
-        )
+    def _begin(self, problem: Problem, start: Start) -> Rows:
+        """Gives the model new weights, ξ at its minimiser, and an unused optimizer."""
+        state, record = self.state, start.record
+        with self.strategy.scope():
+            state.adopt(record)
+            if not self._recognise():
+                raise ValueError("Every worker must pass the same rows to `fit`.")
+            packed = problem.packed if self.samples is problem.samples else None
+            data = Rows.encode(self.samples, record.encoder, record.targets, packed)
+            fitted, counted = state.require(), self.samples.counted
+            if start.weights is not None:
+                fitted.start_from(start.weights)
+            if record.set_aside is not None:
+                counted = counted & ~record.set_aside
+            residuals = tf.where(counted, data.y - fitted.member_outputs(data.x), 0.0)
+            state.xi.start(step.by_row(residuals), np.tile(record.trimmed, len(residuals)))
+        optimizers.renew(self.model)
+        if _leaves_rate_to_fit(self.model.optimizer):
+            self.model.optimizer.learning_rate = start.rate
+        return data
+
+    def _train(self, fitted: Fitted, data: Rows, first: int) -> keras.callbacks.History:
+        model, request, record, used = self.model, self.request, fitted.record, self.samples.used
+        size = request.batch_size or (request.epochs and self.samples.stream_batch)
+        size = size or epochs.default_batch_size(len(used))
+        layout = Layout.of(len(data.y), len(used), size, self.strategy.num_replicas_in_sync)
         last = request.epochs
         if last is None:
-            last = driver.default_epochs(layout, record.cross_validated)
-        build_optimizer(model)
-        callbacks = self._callbacks(last, layout.steps)
-        set_aside = None if record.set_aside is None else tf.constant(record.set_aside)
+            last = epochs.default_epochs(layout, record.cross_validated)
+        optimizers.build(model)
+        verbose = 0 if request.verbose == "auto" else request.verbose
+        watchers = callbacks.assemble(
+            model, request.callbacks, self.chief, verbose=verbose, epochs=last, steps=layout.steps
+        )
         fitted.diagnose = lambda: self._diagnose(fitted, data)
         model.stop_training = False
-        callbacks.on_train_begin()
-        _take_restored_epoch(model)
-        if isinstance(model.optimizer, SGSD) and model.optimizer.automatic:
-            scheduled = any(
-                isinstance(c, keras.callbacks.LearningRateScheduler) for c in request.callbacks
-            )
-            model.optimizer.anneal(
-                0 if scheduled else last * layout.steps, self.first_epoch * layout.steps
-            )
-        epochs = driver.Epochs(
-            *(model, self.state.loop(model, layout), layout, data, set_aside, used),
-            *(record.seed if request.shuffle else None, callbacks),
-            *(self._validator(fitted, callbacks), self.progress.part(1)),
-        )
-        epochs.run(self.first_epoch, last)
-        if not all(np.isfinite(variable.numpy()).all() for variable in model.trainable_variables):
-            raise driver.divergence("the last step left weights that are not finite")
-        callbacks.on_train_end(epochs.logs)
+        watchers.on_train_begin()
+        callbacks.take_restored_epoch(model)
+        if _leaves_rate_to_fit(model.optimizer):
+            course = 0 if callbacks.sets_learning_rate(request.callbacks) else last * layout.steps
+            model.optimizer.anneal(course, first * layout.steps)
+        logs = epochs.Epochs(
+            model=model,
+            loop=self.state.loop(model, layout),
+            layout=layout,
+            data=data,
+            set_aside=None if record.set_aside is None else tf.constant(record.set_aside),
+            used=used,
+            seed=record.seed if request.shuffle else None,
+            callbacks=watchers,
+            validate=self._validator(fitted, watchers),
+            progress=self.progress.part(1),
+        ).run(first, last)
+        watchers.on_train_end(logs)
         fitted.current()
         fitted.diagnose = None
-        self.progress.finish(epochs.logs)
-        history: keras.callbacks.History = model.history
-        return history
-
-    def _callbacks(self, epochs: int, steps: int) -> keras.callbacks.CallbackList:
-        given = [c for c in self.request.callbacks if self.chief or not isinstance(c, _WRITERS)]
-        for callback in given:
-            # Keras cannot tell which way is better for a metric that is not its own.
-            monitor = str(getattr(callback, "monitor", "")).removeprefix("val_")
-            if monitor in (self.state.logs.trimmed.name, "variation") and callback.mode == "auto":
-                callback.mode = "min"
-        verbose = 0 if self.request.verbose == "auto" else self.request.verbose
-        return keras.callbacks.CallbackList(
-            given, True, bool(verbose), self.model, verbose=verbose, epochs=epochs, steps=steps
-        )
+        self.progress.finish(logs)
+        return model.history
 
     def _validator(
-        self, fitted: Fitted, callbacks: keras.callbacks.CallbackList
+        self, fitted: Fitted, watchers: keras.callbacks.CallbackList
     ) -> Callable[[int], dict[str, float]] | None:
         if self.validation is None:
             return None
@@ -238,7 +165,7 @@ class Fitting:
         def validate(epoch: int) -> dict[str, float]:
             if not self.request.validates(epoch):
                 return {}
-            logs = evaluation(data, self.request.validation_batch_size or fitted.chunk, callbacks)
+            logs = evaluation(data, self.request.validation_batch_size or fitted.chunk, watchers)
             return {f"val_{name}": value for name, value in logs.items()}
 
         return validate
@@ -249,29 +176,16 @@ class Fitting:
         if record.cross_validated:
             return
         training = fitted.expect(self.samples, data.x)
-        held_out = training if self.validation is None else fitted.expect(self.validation)
+        if not np.isfinite(training.expected).all():
+            raise epochs.divergence("the network's outputs are not finite")
+        held_out = training
+        if self.validation is not None and self.validation.counted.any(axis=0).all():
+            held_out = fitted.expect(self.validation)
         record.calibration = Calibration.fit(held_out)
         # A search that took a sample had so many rows that the fit cannot have memorised them.
-        record.calibrated = self.validation is not None or bool(record.selection.candidates)
+        record.calibrated = held_out is not training or bool(record.selection.candidates)
         record.report = record.calibration.report(training, out_of_sample=False)
 
 
-def renew_optimizer(model: keras.Model) -> None:
-    """Replaces an optimizer that was built for other variables by a new one like it."""
-    if model.optimizer.built:
-        with model.distribute_strategy.scope():
-            model.optimizer = type(model.optimizer).from_config(model.optimizer.get_config())
-
-
-def build_optimizer(model: keras.Model) -> None:
-    """Creates the optimizer's variables, which cannot be done inside a traced loop."""
-    if not model.optimizer.built:
-        with model.distribute_strategy.scope():
-            model.optimizer.build(model.trainable_variables)
-
-
-def _take_restored_epoch(model: keras.Model) -> int | None:
-    # `BackupAndRestore` tells `fit` where to resume through this private attribute alone.
-    epoch: int | None = getattr(model, "_initial_epoch", None)
-    model._initial_epoch = None
-    return epoch
+def _leaves_rate_to_fit(optimizer: keras.optimizers.Optimizer) -> bool:
+    return isinstance(optimizer, SGSD) and optimizer.automatic

@@ -20,7 +20,7 @@ from keras_artl.selection import choose
 from keras_artl.selection.result import Selection
 from keras_artl.settings import Settings
 from keras_artl.state import State
-from keras_artl.training import stacks
+from keras_artl.training import optimizers, stacks
 from keras_artl.training.logs import Logs
 from keras_artl.training.loop import Batch
 from keras_artl.training.sgsd import SGSD
@@ -139,12 +139,14 @@ class ARTLModel(keras.Model):
         validation_split: float = 0.0,
         validation_data: Any = None,
         shuffle: bool = True,
-        *,
+        class_weight: None = None,
         sample_weight: Any = None,
-        groups: Any = None,
         initial_epoch: int = 0,
+        steps_per_epoch: None = None,
+        validation_steps: None = None,
         validation_batch_size: int | None = None,
         validation_freq: Any = 1,
+        groups: Any = None,
     ) -> keras.callbacks.History:
         """Chooses whatever is "auto", then trains. Arguments mean what they mean in Keras.
 
@@ -152,6 +154,11 @@ class ARTLModel(keras.Model):
         the final fit, not to the search. Rows with equal `groups` share a fold of the search. A
         second fit continues on the same rows, and starts afresh on others.
         """
+        _refuse(
+            class_weight=class_weight,
+            steps_per_epoch=steps_per_epoch,
+            validation_steps=validation_steps,
+        )
         request = Request(
             batch_size,
             epochs,
@@ -181,11 +188,13 @@ class ARTLModel(keras.Model):
         batch_size: int | None = None,
         verbose: Any = "auto",
         sample_weight: Any = None,
-        *,
+        steps: None = None,
         callbacks: Any = None,
         return_dict: bool = False,
+        **kwargs: None,
     ) -> Any:
         """Returns ½T_h at the model's `keep`, `trimmed_loss`, and any compiled metrics."""
+        _refuse(steps=steps, **kwargs)
         fitted = self._state.require()
         size = fitted.chunk if batch_size is None else check_count("batch_size", batch_size, 1)
         data = Rows.encode(
@@ -200,9 +209,15 @@ class ARTLModel(keras.Model):
         return logs if return_dict else list(logs.values())
 
     def predict(
-        self, x: Any, batch_size: int | None = None, verbose: Any = "auto", *, callbacks: Any = None
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: None = None,
+        callbacks: Any = None,
     ) -> Array:
         """Returns float64 predictions shaped (rows, outputs), in y's units. It prints nothing."""
+        _refuse(steps=steps)
         fitted = self._state.require()
         size = None if batch_size is None else check_count("batch_size", batch_size, 1)
         values = read_features(x, fitted.record.encoder.fields)
@@ -268,9 +283,15 @@ class ARTLModel(keras.Model):
         return self.evaluate(x, y, None, 0, sample_weight, return_dict=return_dict)
 
     def export(
-        self, filepath: str | os.PathLike[str], format: str = "tf_saved_model", verbose: Any = None
+        self,
+        filepath: str | os.PathLike[str],
+        format: str = "tf_saved_model",
+        verbose: Any = None,
+        input_signature: None = None,
+        **kwargs: None,
     ) -> None:
         """Writes a SavedModel for TF Serving to a local folder. It prints nothing."""
+        _refuse(input_signature=input_signature, **kwargs)
         if format != "tf_saved_model":
             raise ValueError(f"`format` must be 'tf_saved_model'. Received: {format!r}.")
         fitted = self._state.require()
@@ -296,9 +317,7 @@ class ARTLModel(keras.Model):
         contents = {
             "record": fitted and fitted.current(),
             "xi": self._state.xi.state(),
-            "default_optimizer": isinstance(optimizer, SGSD)
-            and optimizer.adaptive
-            and optimizer.automatic,
+            "default_optimizer": isinstance(optimizer, SGSD) and optimizer.automatic,
         }
         for name, array in storage.pack(contents).items():
             store[name] = array
@@ -314,8 +333,8 @@ class ARTLModel(keras.Model):
             self._compile_if_needed()
         if self.compiled:
             if changed:
-                fitting.renew_optimizer(self)
-            fitting.build_optimizer(self)
+                optimizers.renew(self)
+            optimizers.build(self)
 
     def get_weights(self) -> list[Array]:
         """Returns the network's weights, followed by three arrays that hold ξ."""
@@ -400,3 +419,12 @@ class ARTLModel(keras.Model):
             return
         with storage.staged(filepath) as path:
             write(str(path), **kwargs)
+
+
+def _refuse(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(
+                f"`ARTLModel` does not take `{name}`: it reads all the rows it is given, and finds "
+                f"their shapes from the data. Received: {name}={value!r}."
+            )

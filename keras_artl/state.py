@@ -1,5 +1,7 @@
 """The changing parts of a model, held where Keras does not track them."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,6 +11,7 @@ from keras_artl import preparation
 from keras_artl.arrays import Array
 from keras_artl.fitted import Fitted, Record
 from keras_artl.settings import Settings
+from keras_artl.training import optimizers, stacks
 from keras_artl.training.evaluation import Evaluation
 from keras_artl.training.logs import Logs
 from keras_artl.training.loop import Layout, Loop
@@ -58,7 +61,7 @@ class State:
                 "These weights are of another network. Make the model with the same `network` "
                 "argument as the one that was saved."
             )
-        before, present = self.xi.values, self.fitted and self.fitted.record
+        present = self.fitted.record if self.fitted else None
         same = present and all(
             getattr(present, name) == getattr(record, name)
             for name in ("fingerprint", "selection", "seed")
@@ -68,7 +71,27 @@ class State:
         else:
             self.adopt(record)
         self.xi.restore(*xi)
-        return self.xi.values is not before or not (same or (self.given is not None and present))
+        return not same
+
+    def checkpoint(self, model: keras.Model) -> Callable[[], None]:
+        """Returns a function that puts the fit, the weights and the optimizer back as they are."""
+        fitted, optimizer, xi = self.fitted, model.optimizer, self.xi.state()
+        record = copy.copy(fitted.current()) if fitted else None
+        variables = [*(self.network.variables if self.network else []), *optimizer.variables]
+        values, unused = [variable.numpy() for variable in variables], not optimizer.built
+
+        def undo() -> None:
+            stacks.assign(variables, values)
+            with model.distribute_strategy.scope():
+                self.xi.restore(*xi)
+            self.fitted, model.optimizer = fitted, optimizer
+            if fitted and record:
+                fitted.record, fitted.diagnose = record, None
+            if unused or self.xi.trainable:
+                optimizers.renew(model)
+            self.forget_traces()
+
+        return undo
 
     def forget_traces(self) -> None:
         """Drops the functions that captured an earlier network, optimizer or metric."""

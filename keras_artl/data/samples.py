@@ -68,7 +68,7 @@ class Samples:
         hashes = np.full(len(self.y), zlib.crc32(repr(self.fields).encode()), np.uint64)
         for array in (*self.values, self.y, self.weights):
             if array is not None:
-                size = 1 + 2**17 // array[0].size
+                size = 1 + 2**17 // array[:1].size
                 for start in range(0, len(array), size):
                     rows = slice(start, start + size)
                     hashes[rows] = hashes[rows] * np.uint64(_MIXER) + _hashed(array[rows])
@@ -120,9 +120,11 @@ def read_training(
             if validation_split
             else Training(samples, None)
         )
-    parts = keras.utils.unpack_x_y_sample_weight(validation_data)
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(validation_data)
     try:
-        return Training(samples, read_samples(*parts, None, samples.fields, samples.output_names))
+        return Training(
+            samples, read_samples(x, y, sample_weight, None, samples.fields, samples.output_names)
+        )
     except ValueError as error:
         raise ValueError(f"In `validation_data`: {error}") from None
 

@@ -69,7 +69,7 @@ class Calibration:
         """Returns how many noise sd, for each output, cover a clean observation that often."""
         if not self.covers(coverage):
             raise ValueError(
-                f"`coverage={coverage}` needs {math.ceil(coverage / (1 - coverage) - 1e-9)} clean "
+                f"`coverage={coverage}` needs {math.ceil(coverage / (1 - coverage) - 1e-6)} clean "
                 f"calibration rows, but there are {min(map(len, self.scores))}. Ask for less, or "
                 "pass more rows to `calibrate(x, y)`."
             )

@@ -12,6 +12,7 @@ _EDGES = np.concatenate([-_HALF_EDGES[:0:-1], _HALF_EDGES])
 _CENTRES = (_EDGES[1:] + _EDGES[:-1]) / 2
 _TAILS = (3.0, 5.0, 10.0, 40.0)
 _NEAREST_LUMP, _NARROWEST_LUMP = 4.5, 0.3
+_SMALLEST_LUMP = 4
 _MOST_SKEW = 2.0
 # Keeping a wrong row costs more than losing a good one, so the bar is below even odds.
 _DOUBT = 0.7
@@ -54,7 +55,7 @@ def cutoffs(scores: Array) -> tuple[float, float]:
 
         noisy, lumped = counts * noise / density, counts * lumps / density
         stray_share = (_total(counts * stray_share * strays / density) + 0.5) / (len(scores) + 1)
-        lump_shares = _total(lumped) / (len(scores) + 1)
+        lump_shares = _total(lumped) * (_total(lumped) > _SMALLEST_LUMP) / (len(scores) + 1)
         firm = noisy * (tails + 1) / tails / stretch
         place = _mean(_CENTRES, firm / scale**2).clip(-1.5, 1.5)
         roots = np.cbrt(_total(firm * halves * offsets**2) + 1e-9)

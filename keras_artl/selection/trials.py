@@ -53,7 +53,7 @@ class Trials:
         self._penalty, self._samples = (order, power), samples
         self._optimizer = SGSD(1.0)
         self._optimizer.build(stack.trainable_variables)
-        self._xi = Xi() if trims else None
+        self._xi = Xi(any_shape=True) if trims else None
         self._lock = threading.Lock()
         self._loop = tf.function(self._run, autograph=False)
         self._at = tf.function(lambda x: stack.at(x[None]))
@@ -116,7 +116,9 @@ class Trials:
         self._optimizer.anneal(course.steps)
         if self._xi is not None:
             counted = tf.constant((shares > 0).sum(axis=1).reshape(-1), tf.int32)
-            residuals = tf.constant(np.where(shares > 0, task.y - self._predict(task.x), 0))
+            residuals = tf.constant(
+                np.where(shares > 0, task.y - self._predict(task.x), 0), tf.float32
+            )
             trimmed = tf.nn.relu(counted - trimming.kept_count(course.keep, counted))
             self._xi.start(step.by_row(residuals), trimmed.numpy())
         bound = np.broadcast_to(course.bound, task.y.shape)

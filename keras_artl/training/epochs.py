@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import keras
 import numpy as np
@@ -28,7 +29,7 @@ def default_batch_size(rows: int) -> int:
 
 def default_epochs(layout: Layout, trained: bool) -> int:
     """Returns enough epochs to converge: fewer for members that the search has `trained`."""
-    steps = 3000 * max(layout.used / 1000, 1) ** 0.3
+    steps = 3000 * max(layout.used / 1000, 1.0) ** 0.3
     return math.ceil(steps * (0.25 if trained else 1) / layout.steps)
 
 
@@ -46,16 +47,16 @@ class Epochs:
     callbacks: keras.callbacks.CallbackList
     validate: Callable[[int], dict[str, float]] | None
     progress: Callable[[float], None]
-    logs: dict[str, float] = field(default_factory=dict)
     _pacer: Pacer = field(default_factory=Pacer)
 
-    def run(self, first: int, last: int) -> None:
-        """Trains from epoch `first` up to `last`, or until a callback stops it."""
+    def run(self, first: int, last: int) -> dict[str, float]:
+        """Trains epochs `first` to `last`, unless a callback stops it. Returns the last logs."""
         watching = [c for c in self.callbacks.callbacks if type(c) is not keras.callbacks.History]
         by_batch = any(_watches_batches(callback) for callback in watching)
         steps, epoch = self.layout.steps, first
-        self._elapsed = int(self.model.optimizer.iterations) - first * steps
+        self._elapsed = int(tf.convert_to_tensor(self.model.optimizer.iterations)) - first * steps
         self._span = (first * steps, (last - first) * steps)
+        logs: dict[str, float] = {}
         while epoch < last and not self.model.stop_training:
             self.callbacks.on_epoch_begin(epoch)
             if by_batch or steps > SHORT_EPOCH:
@@ -65,12 +66,15 @@ class Epochs:
             else:
                 at_once = 1 if watching or self.validate else max(1, self._pacer.steps // steps)
                 done = self._at_once(epoch, min(at_once, last - epoch))
-            for self.logs in done:
+            for logs in done:
                 if self.validate is not None:
-                    self.logs |= self.validate(epoch)
-                self.callbacks.on_epoch_end(epoch, self.logs)
+                    logs |= self.validate(epoch)
+                self.callbacks.on_epoch_end(epoch, logs)
                 epoch += 1
             self._report(epoch * steps)
+        if not all(np.isfinite(v.numpy()).all() for v in self.model.trainable_variables):
+            raise divergence("the last step left weights that are not finite")
+        return logs
 
     def _at_once(self, epoch: int, count: int) -> list[dict[str, float]]:
         start = time.perf_counter()
@@ -125,7 +129,7 @@ def divergence(evidence: str) -> FloatingPointError:
     )
 
 
-def _watches_batches(callback: keras.callbacks.Callback) -> bool:
+def _watches_batches(callback: Any) -> bool:
     kind = type(callback)
     if kind is keras.callbacks.ProgbarLogger or (
         kind in _BY_EPOCH and callback.save_freq == "epoch"

@@ -56,7 +56,7 @@ def inspect(
     order, searches = settings.order, settings.searches
     random = np.random.default_rng(0)
     x = tf.constant(
-        random.uniform(domain.lower, domain.upper, (_PROBES, *domain.lower.shape)), "f4"
+        random.uniform(domain.lower, domain.upper, (_PROBES, *domain.lower.shape)), tf.float32
     )
     width = stacks.as_table(network(x, training=False)).shape[1]
     if width != outputs:

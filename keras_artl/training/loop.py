@@ -25,6 +25,7 @@ class Batch(NamedTuple):
         rows: Each row's number, which is its place in ξ; `None` for all the rows in order.
         real: 1 for a row and 0 for the padding that fills a last batch; `None` if there is none.
         set_aside: Targets that are left out of the data term only; `None` if there are none.
+        mean_size: Rows a batch over the epoch, so that a short last batch does not count for more.
     """
 
     x: tf.Tensor
@@ -33,6 +34,7 @@ class Batch(NamedTuple):
     rows: tf.Tensor | None = None
     real: tf.Tensor | None = None
     set_aside: tf.Tensor | None = None
+    mean_size: float = 1.0
 
 
 class Layout(NamedTuple):
@@ -150,7 +152,15 @@ class Loop:
         returned = run(
             self._model,
             self._model.train_step,
-            Batch(self._unpack(x), y, weights, rows, real, *set_aside),
+            Batch(
+                self._unpack(x),
+                y,
+                weights,
+                rows,
+                real,
+                set_aside[0] if set_aside else None,
+                layout.used / layout.steps,
+            ),
         )
         self._step_names = list(returned)
         return _vector(returned)

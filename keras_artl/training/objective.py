@@ -39,10 +39,9 @@ class Objective:
     ) -> dict[str, tf.Tensor]:
         """Moves θ and ξ, and returns the epoch's running `loss` and `variation`."""
         weights = batch.weights if batch.real is None else batch.weights * batch.real
-        count = batch.y.shape[0] if batch.real is None else tf.reduce_sum(batch.real)
-        counted, shares = batch.weights > 0, weights / (count * batch.y.shape[1])
+        counted, shares = batch.weights > 0, weights / (batch.mean_size * len(self._targets.scale))
         if batch.set_aside is not None:
-            counted &= ~batch.set_aside
+            counted &= tf.logical_not(batch.set_aside)
 
         def pull(predictions: tf.Tensor) -> step.Pull:
             return step.trimmed_pull(
@@ -56,7 +55,7 @@ class Objective:
         # A NaN prediction would count as trimmed, and divergence would pass unseen.
         poison = 0 * tf.reduce_sum(mean)
         loss = (seen.pull.kept_squares / 2 + seen.penalty) / self.members + poison
-        logs.loss.update_state(loss, None if batch.real is None else count)
+        logs.loss.update_state(loss)
         logs.variation.update_state(tf.reduce_mean(seen.variation))
         logs.compare(batch.y, mean, weights, self._targets)
         return {"loss": logs.loss.result(), "variation": logs.variation.result()}

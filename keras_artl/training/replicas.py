@@ -44,7 +44,7 @@ def share(batch: tf.Tensor, axis: int = 0) -> tf.Tensor:
     first = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int32) * size
     mine = tf.gather(batch, first + tf.range(size), axis=axis)
     shape = batch.shape.as_list()
-    shape[axis] = shape[axis] and shape[axis] // count()
+    shape[axis] = (shape[axis] or 0) // count()
     return tf.ensure_shape(mine, shape)
 
 
@@ -53,13 +53,15 @@ def gather(mine: tf.Tensor, axis: int = 0) -> tf.Tensor:
     context = tf.distribute.get_replica_context()
     if context is None or count() == 1:
         return mine
-    return tf.convert_to_tensor(context.all_gather(mine, axis))
+    shape = mine.shape.as_list()
+    shape[axis] = (shape[axis] or 0) * count() or None
+    return tf.ensure_shape(context.all_gather(mine, axis), shape)
 
 
 def own_rows(rows: tf.Tensor) -> tf.Tensor:
     """Returns a mask that gives each of so many `rows` to exactly one replica."""
     number = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int32)
-    return tf.equal(tf.range(rows) % count(), number)
+    return tf.equal(tf.math.floormod(tf.range(rows), count()), number)
 
 
 def is_chief(strategy: tf.distribute.Strategy) -> bool:

@@ -42,7 +42,7 @@ class SGSD(keras.optimizers.Optimizer):
         rate = 0.01 if automatic else learning_rate
         kwargs.setdefault("name", "sgsd")
         super().__init__(learning_rate=float(rate) if isinstance(rate, int) else rate, **kwargs)
-        self.adaptive, self.automatic = adaptive, automatic
+        self.adaptive, self.automatic = adaptive, automatic and adaptive
         # The first step of the annealing, and how many it lasts; none means a constant rate.
         self._course = self.add_variable((2,), dtype="float32", name="course")
 
@@ -57,7 +57,7 @@ class SGSD(keras.optimizers.Optimizer):
 
     def anneal(self, steps: int, done: int = 0) -> None:
         """Scales the rate by a warm-up and a cosine decay over `steps`, of which `done` are past."""
-        self._course.assign([int(self.iterations) - done, steps])
+        self._course.assign([int(tf.convert_to_tensor(self.iterations)) - done, steps])
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         """Moves one variable of θ."""

@@ -1,5 +1,7 @@
 """ξ, the entry a row that absorbs its residual when the row is trimmed."""
 
+from typing import Any
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -18,11 +20,11 @@ class Xi:
     give back every row's latest residual. Targets that count nowhere have a residual of zero.
     """
 
-    def __init__(self, trainable: bool = False) -> None:
+    def __init__(self, trainable: bool = False, any_shape: bool = False) -> None:
+        """With `any_shape`, one variable serves all data, so functions need no new trace."""
         self.trainable = trainable
-        self.values: tf.Variable | keras.Variable = replicas.local_variable(
-            tf.zeros([0, 1]), [None, None], "xi"
-        )
+        shape = [None, None] if any_shape else None
+        self.values: Any = replicas.local_variable(tf.zeros([0, 1]), shape, "xi")
         self.threshold = replicas.local_variable(tf.zeros([1]), [None])
         self.trimmed = replicas.local_variable(tf.zeros([1], tf.int32), [None])
 
@@ -36,9 +38,12 @@ class Xi:
         self, values: tf.Tensor | Array, threshold: tf.Tensor | Array, trimmed: tf.Tensor | Array
     ) -> None:
         """Sets the whole state, for any number of rows."""
-        if self.trainable and not (self.values.trainable and self.values.shape == values.shape):
+        if self.values.shape.is_compatible_with(values.shape):
+            self.values.assign(values)
+        elif self.trainable and len(values):
             self.values = keras.Variable(np.asarray(values), dtype="float32", name="xi")
-        self.values.assign(values)
+        else:
+            self.values = replicas.local_variable(values, name="xi")
         self.threshold.assign(threshold)
         self.trimmed.assign(trimmed)
 

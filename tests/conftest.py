@@ -1,0 +1,39 @@
+import os
+
+# The networks here are tiny, and the tests already run in two processes.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import hypothesis
+import pytest
+
+import keras_artl as artl
+from tests.helpers import dirty_curve, sensor_frame
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=25, deadline=None, derandomize=True, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def curve():
+    return dirty_curve()
+
+
+@pytest.fixture(scope="session")
+def automatic(curve):
+    """A default fit. Tests must not change it."""
+    model = artl.ARTLModel(seed=0)
+    model.fit(curve.x, curve.y, verbose=0)
+    return model
+
+
+@pytest.fixture(scope="session")
+def on_frame():
+    """A default fit on a frame of every kind of column. Tests must not change it."""
+    frame, y, truth = sensor_frame()
+    model = artl.ARTLModel(seed=0)
+    model.fit(frame, y, verbose=0)
+    return model, frame, y, truth

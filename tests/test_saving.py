@@ -1,0 +1,154 @@
+import pickle
+import shutil
+
+import keras
+import numpy as np
+import pytest
+
+import keras_artl as artl
+from keras_artl import storage
+from tests.helpers import GRID, ROOT, fitted, fixed, network, run_python
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+class CrashAt(keras.callbacks.Callback):
+    def __init__(self, epoch):
+        super().__init__()
+        self.epoch = epoch
+
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == self.epoch:
+            raise InterruptedError
+
+
+def outputs(model, x):
+    report = model.outliers()
+    return [
+        model.predict(x),
+        *model.predict_interval(x),
+        report.score,
+        report.mask,
+        model.xi.numpy(),
+    ]
+
+
+def test_files_checkpoints_and_backups_open_in_a_new_process(automatic, on_frame, curve, tmp_path):
+    automatic.save(tmp_path / "automatic.keras")
+    on_frame[0].save(tmp_path / "frame.keras")
+    own = fixed(network(), trainable_xi=True)
+    own.compile("adam", metrics=["mae", artl.TrimmedLoss(0.6)])
+    callbacks = [
+        keras.callbacks.ModelCheckpoint(tmp_path / "best.keras", save_best_only=True),
+        keras.callbacks.ModelCheckpoint(
+            tmp_path / "best.weights.h5", save_best_only=True, save_weights_only=True
+        ),
+        keras.callbacks.EarlyStopping(restore_best_weights=True, patience=9),
+    ]
+    own.fit(*curve[:2], epochs=4, validation_split=0.3, callbacks=callbacks, verbose=0)
+
+    def resumable():
+        return pickle.loads(pickle.dumps(automatic))
+
+    unbroken = fitted(resumable(), *curve[:2], epochs=6)
+    backup = keras.callbacks.BackupAndRestore(tmp_path / "backup")
+    last = keras.callbacks.ModelCheckpoint(tmp_path / "last.weights.h5", save_weights_only=True)
+    with pytest.raises(InterruptedError):
+        fitted(resumable(), *curve[:2], epochs=6, callbacks=[backup, last, CrashAt(3)])
+    with pytest.raises(ValueError, match="other rows"):
+        fitted(artl.ARTLModel(), curve.x, curve.y + 1, callbacks=[backup])
+
+    run_python(
+        """
+        import os, pickle, sys
+        import keras
+        import keras_artl as artl
+        from keras_artl.selection.search import Search
+        from tests.helpers import GRID, dirty_curve, fixed, network, sensor_frame
+        from tests.test_saving import outputs
+
+        os.chdir(sys.argv[1])
+        Search.run = None  # Resuming must not search again.
+        load, (x, y, _) = keras.saving.load_model, dirty_curve()
+        best, weights = load("best.keras", safe_mode=True), fixed(network(), trainable_xi=True)
+        weights.load_weights("best.weights.h5")
+        backed_up, checkpointed = artl.ARTLModel(), artl.ARTLModel()
+        backup = keras.callbacks.BackupAndRestore("backup")
+        assert backed_up.fit(x, y, epochs=6, callbacks=[backup], verbose=0).epoch == [3, 4, 5]
+        checkpointed.load_weights("last.weights.h5")
+        checkpointed.fit(x, y, epochs=6, initial_epoch=3, verbose=0)
+        models = [load("automatic.keras"), best, weights, backed_up, checkpointed]
+        found = [outputs(model, GRID) for model in models]
+        found.append(outputs(load("frame.keras"), sensor_frame()[0]))
+        with open("found.pickle", "wb") as file:
+            pickle.dump(found, file)
+        assert "mae" in best.fit(x, y, epochs=1, validation_split=0.3, verbose=0).history
+        assert (best.optimizer.name, best.metrics[2].keep) == ("adam", 0.6)
+        assert int(best.optimizer.iterations) > 2
+    """,
+        tmp_path,
+    )
+    expected = [outputs(model, GRID) for model in (automatic, own, own, unbroken, unbroken)]
+    expected.append(outputs(*on_frame[:2]))
+    for found, wanted in zip(
+        pickle.loads((tmp_path / "found.pickle").read_bytes()), expected, strict=True
+    ):
+        for a, b in zip(found, wanted, strict=True):
+            np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)
+
+
+def test_a_model_saved_in_format_1_still_opens():
+    model = keras.saving.load_model(FIXTURES / "format_1.keras")
+    with np.load(FIXTURES / "format_1.npz") as saved:
+        x = {name: saved[name] for name in ("time", "load", "site")}
+        for number, values in enumerate(outputs(model, x)):
+            np.testing.assert_allclose(values, saved[f"arr_{number}"], rtol=1e-4, atol=1e-5)
+    assert {block.family for block in model.selection.blocks} == {"smooth", "steps", "waves"}
+
+
+def test_a_newer_format_is_refused(automatic, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "FORMAT_VERSION", 99)
+        automatic.save(tmp_path / "m.keras")
+    with pytest.raises(ValueError, match="Upgrade keras_artl"):
+        keras.saving.load_model(tmp_path / "m.keras")
+
+
+def test_an_unfitted_model_keeps_its_settings(tmp_path):
+    model = artl.ARTLModel(order=3, domain=(0, [1, 2]), max_keep=0.9, seed=4)
+    model.save(tmp_path / "m.keras")
+    assert keras.saving.load_model(tmp_path / "m.keras").get_config() == model.get_config()
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "broken"),
+    [
+        ("save", "m.keras", "keras_artl.storage.pack"),
+        ("save_weights", "m.weights.h5", "keras_artl.storage.pack"),
+        ("export", "1", "keras_artl.export._rename_inputs"),
+    ],
+)
+def test_an_interrupted_write_leaves_the_previous_model_whole(
+    on_frame, tmp_path, monkeypatch, method, name, broken
+):
+    def contents():
+        return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    write = getattr(on_frame[0], method)
+    write(tmp_path / name)
+    before = contents()
+    monkeypatch.setattr(broken, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        write(tmp_path / name)
+    assert contents() == before
+
+
+def test_exporting_again_keeps_files_that_are_not_ours(automatic, tmp_path):
+    automatic.export(tmp_path / "1")
+    shutil.copytree(FIXTURES, tmp_path / "1" / "assets.extra")
+    automatic.export(tmp_path / "1")
+    assert (tmp_path / "1" / "assets.extra" / "format_1.npz").exists()
+    assert [entry.name for entry in tmp_path.iterdir()] == ["1"]

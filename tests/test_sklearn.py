@@ -1,0 +1,52 @@
+import pickle
+
+import numpy as np
+import pytest
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from keras_artl.sklearn import ARTLRegressor
+from tests.helpers import GRID, mse, network, sensor_frame, wave
+
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": (
+        "h counts rows, so a row of weight 2 is one row to trim, where a repeated row is two."
+    ),
+}
+
+
+@parametrize_with_checks(
+    [ARTLRegressor(strength=0.01, keep=0.9, order=1, epochs=60)],
+    expected_failed_checks=lambda _: EXPECTED_FAILURES,
+    xfail_strict=True,
+)
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+def test_the_default_works_in_a_pipeline_and_pickles(curve):
+    pipeline = make_pipeline(StandardScaler(), ARTLRegressor(random_state=0)).fit(*curve[:2])
+    np.testing.assert_array_equal(pipeline[-1].outliers_, curve.planted)
+    assert mse(pickle.loads(pickle.dumps(pipeline)).predict(GRID), wave(GRID)) < 1e-3
+
+
+def test_a_parallel_grid_search_leaves_the_given_network_untrained(curve):
+    own = network()
+    before = own.get_weights()
+    estimator = ARTLRegressor(own, keep=0.88, epochs=500, random_state=0)
+    grid = {"strength": [100.0, 1e-4]}
+    search = GridSearchCV(estimator, grid, scoring="neg_median_absolute_error", cv=2, n_jobs=2)
+    assert search.fit(*curve[:2]).best_params_ == {"strength": 1e-4}
+    clone(estimator).set_params(strength=1.0, epochs=1).fit(*curve[:2])
+    estimator.set_params(strength=1.0, epochs=1).fit(*curve[:2])
+    np.testing.assert_array_equal(own.get_weights()[0], before[0])
+
+
+def test_frames_pass_through_cross_validation():
+    frame, _, truth = sensor_frame()
+    frame, truth = frame.iloc[np.argsort(np.arange(400) % 2)], truth[np.argsort(np.arange(400) % 2)]
+    estimator = ARTLRegressor(strength=1e-3, keep=1.0, epochs=200, random_state=0)
+    assert cross_val_score(estimator, frame, truth, cv=2) == pytest.approx([1, 1], abs=0.05)

@@ -1,0 +1,123 @@
+import os
+
+import keras
+import keras_tuner
+import numpy as np
+import pytest
+
+import keras_artl as artl
+from keras_artl.selection import study
+from tests.helpers import GRID, ROOT, curve_error, dirty_curve, fixed, network, run_python
+
+
+@pytest.fixture(scope="module")
+def hypermodel():
+    return artl.ARTLHyperModel()
+
+
+def tuner(kind, hypermodel, folder, **options):
+    return kind(
+        hypermodel, objective=artl.ARTLHyperModel.objective, directory=folder, seed=1, **options
+    )
+
+
+def statuses(search):
+    return [trial.status for trial in search.oracle.trials.values()]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (keras_tuner.BayesianOptimization, {"max_trials": 3, "num_initial_points": 2}),
+        (keras_tuner.GridSearch, {"max_trials": 2}),
+        (keras_tuner.Hyperband, {"max_epochs": 2, "factor": 2}),
+    ],
+)
+def test_the_stock_tuners_give_a_whole_model(hypermodel, curve, tmp_path, kind, options):
+    search = tuner(kind, hypermodel, tmp_path, **options)
+    search.search(curve.x, curve.y, verbose=0)
+    assert set(statuses(search)) == {"COMPLETED"}
+    best = search.get_best_models(1)[0]
+    assert curve_error(best) < 3e-3
+    assert best.outliers().mask[curve.planted].all()
+    best.save(tmp_path / "best.keras")
+    loaded = keras.saving.load_model(tmp_path / "best.keras")
+    np.testing.assert_array_equal(loaded.predict_interval(GRID), best.predict_interval(GRID))
+
+
+def test_the_score_is_the_trimmed_out_of_fold_loss_at_one_share_for_all(hypermodel, curve):
+    def trial(keep, **options):
+        hp = keras_tuner.HyperParameters()
+        hp.Fixed("keep", keep)
+        model = hypermodel.build(hp)
+        return model, hypermodel.fit(hp, model, *curve[:2], epochs=1, **options)["val_trimmed_loss"]
+
+    for keep, used in ((1.0, 0.9), (0.7, 0.7)):
+        model, score = trial(keep)
+        squares = np.sort((curve.y - model.outliers().expected[:, 0]) ** 2)
+        assert score == pytest.approx(squares[:180].sum() / 200, rel=1e-4)
+        assert model.selection.keep == pytest.approx(used)
+    x, y, _ = dirty_curve(100, 0.2, "sentinel", seed=1)
+    model, score = trial(1.0, validation_data=(x, y))
+    assert score == pytest.approx(np.sort((y - model.predict(x)[:, 0]) ** 2)[:80].sum() / 100)
+
+
+def test_a_search_resumes_but_never_on_other_data(hypermodel, curve, tmp_path, monkeypatch):
+    trial, calls = study.Study.trial, []
+
+    def interrupted(*arguments):
+        calls.append(1)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return trial(*arguments)
+
+    monkeypatch.setattr(study.Study, "trial", interrupted)
+
+    def search(y):
+        made = tuner(keras_tuner.RandomSearch, hypermodel, tmp_path, max_trials=2)
+        made.search(curve.x, y, epochs=1, verbose=0)
+        return made
+
+    with pytest.raises(KeyboardInterrupt):
+        search(curve.y)
+    assert statuses(search(curve.y)) == ["COMPLETED"] * 2
+    assert len(calls) == 3
+    with pytest.raises(ValueError, match="other data"):
+        search(curve.y + 1)
+
+
+def test_a_users_network_is_searched_and_a_diverging_trial_fails_alone(curve, tmp_path):
+    def build_network(hp):
+        own = network(activation="relu")
+        if hp.Boolean("broken"):
+            own.set_weights([1e30 * weight for weight in own.get_weights()])
+        return own
+
+    hp = keras_tuner.HyperParameters()
+    for name, value in {"strength": 1e-5, "keep": 1.0, "order": 2}.items():
+        hp.Fixed(name, value)
+    search = tuner(
+        keras_tuner.GridSearch, artl.ARTLHyperModel(build_network), tmp_path, hyperparameters=hp
+    )
+    search.search(*curve[:2], verbose=0)
+    assert sorted(statuses(search)) == ["COMPLETED", "FAILED"]
+    assert curve_error(search.get_best_models(1)[0]) < 3e-3
+
+
+def test_a_plain_build_model_works(curve, tmp_path):
+    def build_model(hp):
+        return fixed(strength=hp.Choice("strength", [1e-4, 100.0]))
+
+    search = tuner(keras_tuner.GridSearch, build_model, tmp_path)
+    search.search(*curve[:2], epochs=60, batch_size=20, validation_split=0.25, verbose=0)
+    assert search.get_best_hyperparameters()[0]["strength"] == 1e-4
+    assert curve_error(search.get_best_models(1)[0]) < 0.01
+
+
+def test_a_chief_and_two_workers_share_a_search(tmp_path):
+    output = run_python(
+        "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')",
+        *(ROOT / "examples" / "parallel_search.py", "--trials", 3, "--directory", tmp_path),
+        env={**os.environ, "no_proxy": "127.0.0.1"},
+    )
+    assert "3 trials completed" in output
