@@ -70,7 +70,10 @@ def paper(_: Path) -> Lines:
     model = artl.ARTLModel(network(), strength=0.01, keep=0.9, samples=20, standardize=False)
     model.fit(x, y, epochs=10, batch_size=100, verbose=0)
     pairs = [
-        (seconds(model.fit, x, y, epochs=5000, batch_size=100, verbose=0) / 5, bare_loop.seconds_per_step(x, y) * 1e3)
+        (
+            seconds(model.fit, x, y, epochs=5000, batch_size=100, verbose=0) / 5,
+            bare_loop.seconds_per_step(x, y) * 1e3,
+        )
         for _ in range(5)
     ]
     yield line("The paper's step through `fit` / the bare loop", *np.median(pairs, axis=0), "ms")
@@ -82,19 +85,36 @@ def paper(_: Path) -> Lines:
         return seconds(fitted.fit, x, y, epochs=epochs, callbacks=[stop], **options) / epochs * 1e3
 
     plain = stock(network())
-    yield line("An epoch with `EarlyStopping` and validation / stock Keras", epoch(model, 1000), epoch(plain, 100), "ms")
+    yield line(
+        "An epoch with `EarlyStopping` and validation / stock Keras",
+        epoch(model, 1000),
+        epoch(plain, 100),
+        "ms",
+    )
 
 
 def tables(folder: Path) -> Lines:
     splits = [problems.table(folder, name, 101, 0.1) for name in problems.TABLES]
     ours = [seconds(artl.ARTLModel().fit, s.x, s.y, verbose=0) for s in splits]
     theirs = [sum(seconds(peers.predict, p, s) for p in ("lightgbm", "svr")) for s in splits]
-    yield line("Default fit, mean of the eight tables / tuning both peers", np.mean(ours), np.mean(theirs), "s")
+    yield line(
+        "Default fit, mean of the eight tables / tuning both peers",
+        np.mean(ours),
+        np.mean(theirs),
+        "s",
+    )
     worst = np.argmax(np.divide(ours, theirs))
-    yield line(f"The same on its worst table, `{problems.TABLES[worst]}`", ours[worst], theirs[worst], "s")
+    yield line(
+        f"The same on its worst table, `{problems.TABLES[worst]}`", ours[worst], theirs[worst], "s"
+    )
     with mock.patch.object(step, "step", wraps=step.step) as traced:
         artl.ARTLModel().fit(splits[-1].x, -splits[-1].y, verbose=0)
-    yield "Training steps traced by a new model's default fit of the same shape", str(traced.call_count), "", ""
+    yield (
+        "Training steps traced by a new model's default fit of the same shape",
+        str(traced.call_count),
+        "",
+        "",
+    )
 
 
 def million(_: Path) -> Lines:
@@ -104,7 +124,9 @@ def million(_: Path) -> Lines:
         ours = artl.ARTLModel(perceptron(20, [64, 64], "silu"), strength=1e-4, keep=0.88)
         theirs = stock(perceptron(20, [64, 64], "silu"))
         times = [seconds(model.fit, x, y, **options) for model in (ours, theirs)]
-        yield line(f"Fixed λ and h, 1,000,000 × 20, {epochs} epoch(s), all in / stock Keras", *times, "s")
+        yield line(
+            f"Fixed λ and h, 1,000,000 × 20, {epochs} epoch(s), all in / stock Keras", *times, "s"
+        )
 
 
 def million_default(_: Path) -> Lines:
@@ -137,7 +159,9 @@ def measure_size(rows: int, settings: dict[str, Any], options: dict[str, Any]) -
 def scaling(_: Path) -> Lines:
     def run(*arguments: Any) -> list[float]:
         code = f"from benchmarks.speed import measure_size; measure_size{arguments}"
-        return json.loads(subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.DEVNULL))
+        return json.loads(
+            subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.DEVNULL)
+        )
 
     fixed = ({"strength": 1e-4, "keep": 0.88}, {"epochs": 2, "batch_size": 1024})
     for name, how in (("Fixed λ and h, two epochs", fixed), ("Default fit", ({}, {}))):
@@ -154,10 +178,17 @@ def features(_: Path) -> Lines:
 
     def both(width: int) -> list[float]:
         own, plain = (perceptron(width, [64, 64], "silu") for _ in range(2))
-        models = artl.ARTLModel(own, strength=1e-4, keep=0.88), stock(plain, steps_per_execution=100)
+        models = (
+            artl.ARTLModel(own, strength=1e-4, keep=0.88),
+            stock(plain, steps_per_execution=100),
+        )
         return [per_step(model, width) for model in models]
 
-    yield line("Growth of a step from 10 to 500 features / that of the network alone", *np.divide(both(500), both(10)), "×")
+    yield line(
+        "Growth of a step from 10 to 500 features / that of the network alone",
+        *np.divide(both(500), both(10)),
+        "×",
+    )
 
 
 def interfaces(_: Path) -> Lines:
@@ -172,7 +203,9 @@ def interfaces(_: Path) -> Lines:
         return float(np.median([seconds(work) for _ in range(repeats)]) * 1e3)
 
     one = each(lambda: plain.predict(x[:1], verbose=0), 30)
-    yield line("`predict`, one row / stock `predict`", each(lambda: model.predict(x[:1]), 200), one, "ms")
+    yield line(
+        "`predict`, one row / stock `predict`", each(lambda: model.predict(x[:1]), 200), one, "ms"
+    )
     with tempfile.TemporaryDirectory() as folder:
         yield "`save`", f"{seconds(model.save, f'{folder}/m.keras'):.3g} s", "", ""
         yield "`export`", f"{seconds(model.export, f'{folder}/1'):.3g} s", "", ""
@@ -197,16 +230,26 @@ def trial(folder: Path) -> Lines:
     split = problems.table(folder, "concrete", 101, 0.1)
     for name, build in (("built-in", None), ("user's", lambda _: perceptron(8, [32, 32], "silu"))):
         hypermodel, hp = artl.ARTLHyperModel(build), keras_tuner.HyperParameters()
-        times = [seconds(hypermodel.fit, hp, hypermodel.build(hp), split.x, split.y) for _ in range(3)]
+        times = [
+            seconds(hypermodel.fit, hp, hypermodel.build(hp), split.x, split.y) for _ in range(3)
+        ]
         separate = 0.0
         for fold in range(5):
             rows = np.arange(len(split.y)) % 5 != fold
             model = artl.ARTLModel(build and build(hp), strength=1e-4, keep=0.9)
             separate += seconds(model.fit, split.x[rows], split.y[rows], verbose=0)
-        yield line(f"A five-fold trial with its final fit, {name} network / five fits", np.mean(times[1:]), separate, "s")
+        yield line(
+            f"A five-fold trial with its final fit, {name} network / five fits",
+            np.mean(times[1:]),
+            separate,
+            "s",
+        )
 
 
-CASES = {f.__name__: f for f in (paper, tables, million, million_default, scaling, features, interfaces, trial)}
+CASES = {
+    f.__name__: f
+    for f in (paper, tables, million, million_default, scaling, features, interfaces, trial)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,6 +1,6 @@
 """Compares 20 Bayesian trials with the default model.
 
-    python -m benchmarks.tuning TABLES_FOLDER
+python -m benchmarks.tuning TABLES_FOLDER
 """
 
 import argparse
@@ -34,9 +34,13 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=101)
     parser.add_argument("--only", default="", help="run the problems whose names hold this text")
     arguments = parser.parse_args()
-    splits = {f"surface {name}": problems.surface(name, arguments.seed) for name in problems.PAPER_BEST}
+    splits = {
+        f"surface {name}": problems.surface(name, arguments.seed) for name in problems.PAPER_BEST
+    }
     for name in ("concrete", "yacht"):
         for share in (0, 0.1):
-            splits[f"{name}, {share:.0%} raised"] = problems.table(arguments.tables, name, arguments.seed, share)
+            splits[f"{name}, {share:.0%} raised"] = problems.table(
+                arguments.tables, name, arguments.seed, share
+            )
     rows = [(name, *errors(split)) for name, split in splits.items() if arguments.only in name]
     show(["problem", "20 Bayesian trials", "default", "ratio"], rows)

@@ -58,4 +58,8 @@ reply = served.signatures["serving_default"](
     **{name: tf.constant(np.array(values)) for name, values in request.items()}
 )
 print(json.dumps({"inputs": request}))
-print(json.dumps({"outputs": {name: value.numpy().round(2).tolist() for name, value in reply.items()}}))
+print(
+    json.dumps(
+        {"outputs": {name: value.numpy().round(2).tolist() for name, value in reply.items()}}
+    )
+)

@@ -70,7 +70,12 @@ def fit(
             lower, upper = (bound[:, output] for bound in model.predict_interval(grid))
             ax.fill_between(axes[0], lower, upper, alpha=0.2, linewidth=0, label="90% interval")
         ax.plot(axes[0], surface, linewidth=2, label="fit", zorder=3)
-        _scatter(ax, at[0], _within_view(observed, flags), flags)
+        pinned = _within_view(observed, flags)
+        for marker, rows in (("^", observed > pinned), ("v", observed < pinned)):
+            if rows.any():
+                style = _FLAGGED | {"marker": marker, "label": "flagged, off the scale"}
+                ax.scatter(at[0][rows], pinned[rows], **style)
+        _scatter(ax, at[0], np.where(observed == pinned, observed, np.nan), flags)
     else:
         ax.figure.colorbar(ax.contourf(*axes, surface, 20, cmap="GnBu"), ax=ax, label=target)
         _scatter(ax, at[0], at[1], flags)
@@ -110,7 +115,9 @@ def strength_curve(model: ARTLModel, *, ax: Axes | None = None) -> Axes:
                 points = [c.strength for c in own], [c.error for c in own]
                 ax.plot(*points, style, color=f"C{colour}", markersize=5, label=label)
     chosen = np.array([(c.strength, c.error) for c in candidates if c.share])
-    ax.scatter(*chosen.T, s=130, facecolors="none", edgecolors="black", label="chosen")
+    ax.scatter(
+        chosen[:, 0], chosen[:, 1], s=130, facecolors="none", edgecolors="black", label="chosen"
+    )
     ax.set(xscale="log", yscale="log", xlabel="strength λ", ylabel="out-of-fold error")
     ax.legend(fontsize="small")
     return ax
@@ -159,7 +166,7 @@ def _by_column(known: list[fields.Field], values: list[Array]) -> dict[str, Arra
 
 
 def _shown(names: list[str], features: Any) -> list[str]:
-    wanted = names if features is None else [features] if np.isscalar(features) else features
+    wanted: Any = names if features is None else [features] if np.isscalar(features) else features
     shown = [names[f] if isinstance(f, int) and f < len(names) else f for f in wanted]
     if len(shown) not in (1, 2) or not set(shown) <= set(names):
         raise ValueError(f"`features` must be one or two of {names}. Received: {features!r}.")

@@ -23,16 +23,18 @@ def test_the_noise_model_recovers_a_known_sd_and_ignores_other_features():
     assert np.abs(np.log(noise(tf.constant(x), tf.constant(expected)) / sd)).mean() < 0.05
 
 
-@pytest.mark.parametrize("law", [stats.norm(), stats.t(4), stats.skewnorm(5, -1.2, 1.6)])
+@pytest.mark.parametrize(
+    "law", [stats.norm(), stats.t(4), stats.skewnorm(5, -1.2, 1.6), stats.expon(-1)]
+)
 def test_the_tails_of_the_noise_are_not_outliers(law):
     scores = law.rvs(2000, random_state=0)
-    low, high = mixture.cutoffs(scores)
+    low, high, *_ = mixture.cutoffs(scores)
     assert np.mean((scores < low) | (scores > high)) < 0.005
 
 
 def test_many_close_outliers_lower_the_cutoff_on_their_side():
     random = np.random.default_rng(0)
-    low, high = mixture.cutoffs(np.r_[random.normal(size=800), random.uniform(3.5, 8, 200)])
+    low, high, *_ = mixture.cutoffs(np.r_[random.normal(size=800), random.uniform(3.5, 8, 200)])
     assert low < -3.5
     assert 2.5 <= high < 3.5
 

@@ -39,11 +39,15 @@ def surfaces(plan: Plan) -> None:
     square = artl.datasets.grid(SIDE)
     places = {"diagonal": np.linspace([0, 0], [2 * np.pi] * 2, 100), "whole square": square}
     errors = defaultdict(list)
-    figure, axes = plt.subplots(len(names), 5, figsize=(12, 2.4 * len(names)), squeeze=False, layout="constrained")
+    figure, axes = plt.subplots(
+        len(names), 5, figsize=(12, 2.4 * len(names)), squeeze=False, layout="constrained"
+    )
     for name, row in zip(names, axes, strict=True):
         for seed in plan.trials:
             x, y, outliers, truth = artl.datasets.paper_problem(name, seed=seed)
-            fits = {m: fit(Trial(x, y, seed, plan.steps)) for m, fit in (METHODS | ABLATIONS).items()}
+            fits = {
+                m: fit(Trial(x, y, seed, plan.steps)) for m, fit in (METHODS | ABLATIONS).items()
+            }
             for method, predict in fits.items():
                 for place, points in places.items():
                     errors[method, place, name].append(error(predict, points, truth(points)))
@@ -51,7 +55,14 @@ def surfaces(plan: Plan) -> None:
         reach = 1.3 * np.abs(truth(square)).max()
         for ax, (title, predict) in zip(row, shown.items(), strict=True):
             heights = np.reshape(predict(square), (SIDE, SIDE)).T
-            ax.imshow(heights, "RdBu_r", vmin=-reach, vmax=reach, origin="lower", extent=[0, 2 * np.pi] * 2)
+            ax.imshow(
+                heights,
+                "RdBu_r",
+                vmin=-reach,
+                vmax=reach,
+                origin="lower",
+                extent=[0, 2 * np.pi] * 2,
+            )
             ax.scatter(*x[outliers].T, color="black", marker="x", clip_on=False)
             ax.set(title=title.replace("Neither (s", "S").rstrip(")"), xticks=[], yticks=[])
         row[0].set_ylabel(name)
@@ -62,10 +73,14 @@ def surfaces(plan: Plan) -> None:
 
     rows = []
     for method in METHODS:
-        rows += [[method, "published", *PUBLISHED[method][: len(names)]]] if method in PUBLISHED else []
+        rows += (
+            [[method, "published", *PUBLISHED[method][: len(names)]]] if method in PUBLISHED else []
+        )
         rows += [[method, place, *cells(method, place)] for place in places]
     show(["method", "scored on", *names], rows)
-    show(["ablation", *names], [[m, *cells(m, "whole square")] for m in (*ABLATIONS, "ARTL, k = 2")])
+    show(
+        ["ablation", *names], [[m, *cells(m, "whole square")] for m in (*ABLATIONS, "ARTL, k = 2")]
+    )
 
 
 def real_data(plan: Plan) -> None:
@@ -77,7 +92,9 @@ def real_data(plan: Plan) -> None:
     for name in names:
         table = np.loadtxt(plan.tables / f"{name}.csv", delimiter=",", skiprows=1)
         for seed in plan.trials:
-            train, test = np.split(np.random.default_rng(seed).permutation(table), [len(table) * 7 // 10])
+            train, test = np.split(
+                np.random.default_rng(seed).permutation(table), [len(table) * 7 // 10]
+            )
             train, test = ((part - train.mean(0)) / train.std(0) for part in (train, test))
             y, _ = artl.datasets.corrupt(train[:, -1], 0.05, size=(2, 2), seed=seed)
             for method, fit in METHODS.items():

@@ -76,7 +76,9 @@ def network_ransac(trial: Trial) -> Predict:
 def published_artl(trial: Trial, **changes: Any) -> artl.ARTLModel:
     """Ten points a step along each of two axes are twenty of ours, which take one axis each."""
     settings = {"strength": 0.01, "keep": trial.keep, "order": 2, "samples": 20, **changes}
-    model = artl.ARTLModel(network(trial), standardize=False, trainable_xi=True, seed=trial.seed, **settings)
+    model = artl.ARTLModel(
+        network(trial), standardize=False, trainable_xi=True, seed=trial.seed, **settings
+    )
     model.compile(adam())
     model.fit(trial.x, trial.y, batch_size=len(trial.y), epochs=trial.steps, verbose=0)
     return model

@@ -14,13 +14,20 @@ SQUARE = ([0, 0], [2 * np.pi] * 2)
 
 def breakdown(plan: Plan) -> None:
     """C and the error as more targets move to 1,000, with n − h = 10."""
-    counts, square, results = [10] if plan.quick else [0, 3, 6, 9, 10, 11, 13, 20], artl.datasets.grid(50), []
+    counts, square, results = (
+        [10] if plan.quick else [0, 3, 6, 9, 10, 11, 13, 20],
+        artl.datasets.grid(50),
+        [],
+    )
     for count in counts:
         x, y, outliers, truth = artl.datasets.paper_problem("volcano", outliers=count, seed=0)
         model = published_artl(Trial(x, np.where(outliers, 1e3, y), 0, plan.steps))
         penalty = float(artl.hovr(model.network, *SQUARE, samples=20_000, seed=0))
         results.append((penalty, error(model, square, truth(square))))
-    show(["outliers", "C", "error"], [[str(n), f"{c:.3g}", f"{e:.3g}"] for n, (c, e) in zip(counts, results, strict=True)])
+    show(
+        ["outliers", "C", "error"],
+        [[str(n), f"{c:.3g}", f"{e:.3g}"] for n, (c, e) in zip(counts, results, strict=True)],
+    )
     figure, ax = plt.subplots(figsize=(6, 3.5), layout="constrained")
     ax.semilogy(counts, results, "o-", label=["$C_{2,2}$ of the fit", "test MSE"])
     ax.axvline(10.5, color="0.5", linestyle=":", label="past n − h")
@@ -49,7 +56,9 @@ def stationarity(plan: Plan) -> None:
     means = np.array([np.mean([distance[time] for time in times[horizon]]) for horizon in horizons])
     rate = np.power(horizons, -0.25) * np.sqrt(np.log(horizons))
     rate *= means[0] / rate[0]
-    rows = [[f"{t:,}", f"{m:.3g}", f"{r:.3g}"] for t, m, r in zip(horizons, means, rate, strict=True)]
+    rows = [
+        [f"{t:,}", f"{m:.3g}", f"{r:.3g}"] for t, m, r in zip(horizons, means, rate, strict=True)
+    ]
     show(["T", "measured", "the theorem's rate, matched at the first T"], rows)
     figure, ax = plt.subplots(figsize=(6, 3.5), layout="constrained")
     ax.loglog(horizons, means, "o-", label="measured")

@@ -74,6 +74,12 @@ def read_index(data: Any) -> Any:
     return nw.maybe_get_index(frame) if isinstance(frame, nw.DataFrame | nw.Series) else None
 
 
+def read_name(data: Any) -> str | None:
+    """Returns the name of a Series, or None."""
+    series = nw.from_native(data, pass_through=True, series_only=True)
+    return str(series.name) if isinstance(series, nw.Series) and series.name else None
+
+
 def as_text(column: Column) -> Array:
     """Returns a column as strings, so that 3, 3.0 and "3" name one category."""
     if column.kind in ("text", "category"):
@@ -88,7 +94,7 @@ def _read_column(data: Any, where: str) -> Column:
     if isinstance(series, nw.Series):
         return _from_series(series, where)
     if isinstance(data, np.ma.MaskedArray):
-        data = data.astype(float).filled(np.nan)
+        data = np.ma.filled(data.astype(float), np.nan)
     if isinstance(data, tf.SparseTensor) or hasattr(data, "toarray"):
         raise TypeError(f"{where} is sparse, which is not supported. Pass a dense array.")
     try:

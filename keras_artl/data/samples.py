@@ -193,7 +193,11 @@ def _read_targets(y: Any, known: list[str] | None) -> tuple[Array, list[str]]:
     if known and outputs != len(known):
         raise ValueError(f"`y` has {outputs} output(s), but the model was fitted on {len(known)}.")
     fields.refuse_infinity(targets, "`y`")
-    numbered = ["y"] if outputs == 1 else [f"y{number}" for number in range(outputs)]
+    numbered = (
+        [columns.read_name(y) or "y"]
+        if outputs == 1
+        else [f"y{number}" for number in range(outputs)]
+    )
     return targets, known or (list(table) if isinstance(table, dict) else numbered)
 
 

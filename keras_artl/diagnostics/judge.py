@@ -1,6 +1,6 @@
 """Tells the outliers of one output from its noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,7 @@ from keras_artl.maths import mixture, robust
 _LEAST_NOISE, _LEAST_OUTLIER = 1e-4, 0.02
 _GROSS = 0.7
 _DIRTY_SHARE, _DIRTY_CUTOFF, _CLEAN_CUTOFF = 0.03, 3.7, 6.0
+_NOISIEST_GROUP, _SMALLEST_GROUP, _MOST_GROUPS = 0.4, 10, 200
 _SHORTEST_RUN = 4
 _STUCK_SCORE = 1.5
 
@@ -25,6 +26,7 @@ class Judge:
         noise: The local noise sd.
         low: The cutoff below the expected value, in noise sd; negative.
         high: The cutoff above it.
+        low_reach: How much skewed noise stretches any fixed cutoff below; like `high_reach`.
         least: The smallest residual that can be an outlier, in standardised units.
         gross: A residual this large, in the same units, is an outlier beyond `gross_cutoff`,
             however heavy the tails of the noise seem: such tails may be outliers of many sizes.
@@ -34,6 +36,8 @@ class Judge:
     noise: Noise
     low: float
     high: float
+    low_reach: float
+    high_reach: float
     least: float
     gross: float
     gross_cutoff: float
@@ -45,16 +49,15 @@ class Judge:
         rough = _first_scale(residuals)
         spread = max(float(np.std(expected)), rough, 1e-2)
         least, gross = _LEAST_NOISE * spread, _GROSS * spread
-        clean = np.abs(residuals) <= 4 * max(rough, least)
+        local = np.minimum(_group_scales(x, expected, residuals), _NOISIEST_GROUP * spread)
+        clean = np.abs(residuals) <= 4 * np.maximum(local, max(rough, least))
         for _ in range(4):
             noise = Noise.fit(x[clean], expected[clean], residuals[clean], least)
             sd = noise(tf.constant(x), tf.constant(expected)).numpy()
-            dirty = (
-                np.mean(np.abs(residuals) > np.maximum(_DIRTY_CUTOFF * sd, gross)) > _DIRTY_SHARE
-            )
-            gross_cutoff = _DIRTY_CUTOFF if dirty else _CLEAN_CUTOFF
             cutoffs = mixture.cutoffs(residuals / sd)
-            judge = cls(noise, *cutoffs, _LEAST_OUTLIER * spread, gross, gross_cutoff)
+            judge = cls(noise, *cutoffs, _LEAST_OUTLIER * spread, gross, _DIRTY_CUTOFF)
+            if judge._is_gross(residuals, sd).mean() <= _DIRTY_SHARE:
+                judge = replace(judge, gross_cutoff=_CLEAN_CUTOFF)
             before, clean = clean, ~judge.flags(residuals, sd)
             if np.mean(before != clean) < 0.002:
                 break
@@ -66,10 +69,17 @@ class Judge:
 
     def flags(self, residuals: Array, sd: Array, cap: float = np.inf) -> Array:
         """Says which residuals lie beyond the cutoffs, or beyond `cap` sd."""
-        beyond = (residuals < max(self.low, -cap) * sd) | (residuals > min(self.high, cap) * sd)
         sizes = np.abs(residuals)
-        gross = sizes > np.maximum(self.gross, self.gross_cutoff * sd)
-        return np.asarray(gross | (beyond & (sizes > self.least)))
+        beyond = (residuals < self.low * sd) | (residuals > self.high * sd)
+        beyond |= sizes > cap * self._reach(residuals) * sd
+        return self._is_gross(residuals, sd) | (beyond & (sizes > self.least))
+
+    def _is_gross(self, residuals: Array, sd: Array) -> Array:
+        edge = self.gross_cutoff * self._reach(residuals) * sd
+        return np.abs(residuals) > np.maximum(self.gross, edge)
+
+    def _reach(self, residuals: Array) -> Array:
+        return np.where(residuals < 0, self.low_reach, self.high_reach)
 
     def stuck(self, runs: Array, residuals: Array, sd: Array) -> Array:
         """Flags the whole of each of `stuck_runs` that the expected values do not follow."""
@@ -99,6 +109,22 @@ def _runs(y: Array) -> Array:
     # A reading held at the very edge of the range is saturation, which is to be learned.
     suspicious &= (y > np.nanmin(y)) & (y < np.nanmax(y))
     return np.where(suspicious & (suspicious.mean() < 0.45), run, -1)
+
+
+def _group_scales(x: Array, expected: Array, residuals: Array) -> Array:
+    """Returns the largest scale among each row's groups: fifths of `expected`, and 0/1 features.
+
+    Where most rows are exact, or a few lack a feature, the noisy ones would otherwise all be left
+    out of the first fit of the noise, and so be flagged.
+    """
+    ones = x.reshape(len(x), -1) == 1
+    binary = (ones | (x.reshape(ones.shape) == 0)).all(axis=0)
+    groups = [np.flatnonzero(column) for column in ones.T[binary][:_MOST_GROUPS]]
+    scales = np.zeros(len(x))
+    for rows in (*groups, *np.array_split(np.argsort(expected), 5)):
+        if len(rows) >= _SMALLEST_GROUP:
+            scales[rows] = np.maximum(scales[rows], _first_scale(residuals[rows]))
+    return scales
 
 
 def _first_scale(residuals: Array) -> float:

@@ -1,5 +1,7 @@
 """Finds where noise ends and outliers begin, from the distribution of the scores."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy.special import gammaln
 
@@ -13,13 +15,26 @@ _CENTRES = (_EDGES[1:] + _EDGES[:-1]) / 2
 _TAILS = (3.0, 5.0, 10.0, 40.0)
 _NEAREST_LUMP, _NARROWEST_LUMP = 4.5, 0.3
 _SMALLEST_LUMP = 4
-_MOST_SKEW = 2.0
+_CLEAR_SKEW, _MOST_SKEW = 2.2, 8.0
 # Keeping a wrong row costs more than losing a good one, so the bar is below even odds.
 _DOUBT = 0.7
 
 
-def cutoffs(scores: Array) -> tuple[float, float]:
-    """Returns the scores, below zero and above, past which a row is likely to be wrong.
+class Cutoffs(NamedTuple):
+    """The scores, below zero and above, past which a row is likely to be wrong.
+
+    Where the noise is clearly skewed, `low_reach` or `high_reach` says how many times further than
+    normal noise its long side reaches. Otherwise both are 1.
+    """
+
+    low: float
+    high: float
+    low_reach: float
+    high_reach: float
+
+
+def cutoffs(scores: Array) -> Cutoffs:
+    """Returns where noise ends on each side.
 
     The scores are fitted, by expectation maximisation, as a mixture of three parts:
 
@@ -60,8 +75,8 @@ def cutoffs(scores: Array) -> tuple[float, float]:
         place = _mean(_CENTRES, firm / scale**2).clip(-1.5, 1.5)
         roots = np.cbrt(_total(firm * halves * offsets**2) + 1e-9)
         roots = np.maximum(roots, roots.max(0) / _MOST_SKEW)
-        scales = (roots * np.sqrt(roots.sum(0) / (_total(noisy) + 1e-9))).clip(0.2, 4)
-        nearest = np.log(_NEAREST_LUMP * scales.mean(0))
+        scales = (roots * np.sqrt(roots.sum(0) / (_total(noisy) + 1e-9))).clip(0.1, 4)
+        nearest = np.log(_NEAREST_LUMP * np.maximum(scales, scales.mean(0)))
         lump_place = np.maximum(_mean(log_sizes, lumped), nearest)
         spread = _mean((log_sizes - lump_place) ** 2, lumped)
         lump_width = np.sqrt(spread).clip(_NARROWEST_LUMP, 1.5)
@@ -73,7 +88,9 @@ def cutoffs(scores: Array) -> tuple[float, float]:
         np.abs(offsets[best]) >= LOWEST_CUTOFF * scale[best]
     )
     low, high = (sizes[outlying & side[0]].min(initial=HIGHEST_CUTOFF) for side in sides)
-    return -float(low), float(high)
+    own = scales[:, best, 0]
+    reaches = np.where(own > _CLEAR_SKEW * own.min(), np.maximum(own, 1), 1)
+    return Cutoffs(-float(low), float(high), *reaches.tolist())
 
 
 def _total(values: Array) -> Array:

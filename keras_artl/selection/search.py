@@ -74,7 +74,7 @@ class Search:
             self._train(_FINE_STEPS, 0.5, self.bounds())
             changed = self._judge(pilot=False)
             report(number)
-            if changed < 0.01:
+            if changed < 0.015:
                 break
         self._record(final=True)
         report(ROUNDS)

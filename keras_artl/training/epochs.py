@@ -104,7 +104,7 @@ class Epochs:
             self.callbacks.on_train_batch_end(end - 1, logs)
             done = end
             self._report(epoch * steps + done)
-        return logs | {name: float(value) for name, value in self.loop.results().items()}
+        return {name: float(value) for name, value in self.loop.results().items()} | logs
 
     def _batches(self, epoch: int) -> Array:
         if self.seed is None or self.layout.steps == 1:

@@ -29,11 +29,16 @@ class Logs:
                 metric.build(tf.zeros([1, outputs]), tf.zeros([1, outputs]))
 
     def compare(
-        self, y: tf.Tensor, predictions: tf.Tensor, weights: tf.Tensor, targets: TargetScale
+        self,
+        y: tf.Tensor,
+        predictions: tf.Tensor,
+        weights: tf.Tensor,
+        targets: TargetScale,
+        alone: bool = False,
     ) -> None:
         """Updates the metrics of fit from a whole standardised batch, in the user's units."""
         errors = tf.cast(tf.where(weights > 0, y - predictions, 0.0), tf.float64)
-        self.trimmed.add(errors * targets.scale, tf.cast(weights, tf.float64))
+        self.trimmed.add(errors * targets.scale, tf.cast(weights, tf.float64), alone)
         if self.compiled:
             whole = tf.reduce_all(weights > 0, axis=1) & replicas.own_rows(tf.shape(y)[0])
             parts = (targets.decode(y), targets.decode(predictions), weights[:, 0])

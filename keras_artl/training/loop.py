@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_artl.arrays import Array
 from keras_artl.data.rows import Rows
 from keras_artl.training import logs
+from keras_artl.training.trimmed_loss import TrimmedLoss
 
 SHORT_EPOCH = 32
 
@@ -109,37 +110,49 @@ class Loop:
         return self._concrete[name](*arguments)
 
     def _epochs(self, order: tf.Tensor, *data: tf.Tensor) -> tf.Tensor:
-        def epoch(number: tf.Tensor, table: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
-            self._model.reset_metrics()
+        # Ranking the errors of all the epochs at once, afterwards, saves a tenth of a small step.
+        trimmed = next(m for m in self._model.metrics if isinstance(m, TrimmedLoss))
+        others = [metric for metric in self._model.metrics if metric is not trimmed]
+
+        def epoch(number: tf.Tensor, table: tf.TensorArray, errors: tf.TensorArray) -> Any:
             if self._layout.whole:
-                last = self._step(None, data)
+                for metric in self._model.metrics[3:]:
+                    metric.reset_state()
+                values = self._step(None, data)
             else:
+                self._model.reset_metrics()
                 last = self._steps(tf.gather(order, number), *data)
+                values = dict(
+                    zip(self._step_names, tf.unstack(last, len(self._step_names)), strict=True)
+                )
                 self._refresh_all()
-            values = dict(
-                zip(self._step_names, tf.unstack(last, len(self._step_names)), strict=True)
+            values |= logs.results([metric for metric in others if metric.name not in values])
+            self.names = [*values, trimmed.name]
+            return (
+                number + 1,
+                table.write(number, _vector(values)),
+                errors.write(number, trimmed.snapshot()),
             )
-            values |= self._results()
-            self.names = list(values)
-            return number + 1, table.write(number, _vector(values))
 
         count = tf.shape(order)[0]
-        start = (tf.constant(0), tf.TensorArray(tf.float64, count))
-        table = tf.while_loop(lambda n, _: n < count, epoch, start, parallel_iterations=1)[1]
-        return tf.convert_to_tensor(table.stack())
+        start = (tf.constant(0), *(tf.TensorArray(tf.float64, count) for _ in range(2)))
+        _, table, errors = tf.while_loop(
+            lambda n, *_: n < count, epoch, start, parallel_iterations=1
+        )
+        return tf.concat([table.stack(), trimmed.result_of(errors.stack())[:, None]], 1)
 
     def _steps(self, order: tf.Tensor, *data: tf.Tensor) -> tf.Tensor:
         count = tf.shape(order)[0]
         last: tf.Tensor = tf.while_loop(
             lambda number, _: number < count,
-            lambda number, _: (number + 1, self._step(tf.gather(order, number), data)),
+            lambda number, _: (number + 1, _vector(self._step(tf.gather(order, number), data))),
             (tf.constant(0), tf.zeros([0], tf.float64)),
             shape_invariants=(tf.TensorShape([]), tf.TensorShape([None])),
             parallel_iterations=1,
         )[1]
         return last
 
-    def _step(self, rows: tf.Tensor | None, data: tuple[tf.Tensor, ...]) -> tf.Tensor:
+    def _step(self, rows: tf.Tensor | None, data: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
         layout, real = self._layout, None
         if rows is None or layout.whole:
             rows = None
@@ -163,7 +176,7 @@ class Loop:
             ),
         )
         self._step_names = list(returned)
-        return _vector(returned)
+        return dict(returned)
 
     def _refresh_all(self) -> None:
         if not self._layout.whole:

@@ -52,13 +52,14 @@ class Objective:
         trained_xi = self._xi.values if self._xi.trainable else None
         seen = step.step(self._terms, optimizer, batch.x, drawn, pull, trained_xi, jit_compile)
         logs, mean = self._logs, tf.reduce_mean(seen.predictions, 0)
+        logs.compare(batch.y, mean, weights, self._targets, alone=batch.rows is None)
         # A NaN prediction would count as trimmed, and divergence would pass unseen.
         poison = 0 * tf.reduce_sum(mean)
         loss = (seen.pull.kept_squares / 2 + seen.penalty) / self.members + poison
-        logs.loss.update_state(loss)
-        logs.variation.update_state(tf.reduce_mean(seen.variation))
-        logs.compare(batch.y, mean, weights, self._targets)
-        return {"loss": logs.loss.result(), "variation": logs.variation.result()}
+        variation = tf.reduce_mean(seen.variation)
+        if batch.rows is not None:
+            loss, variation = logs.loss(loss), logs.variation(variation)
+        return {"loss": loss, "variation": variation}
 
     def test(self, batch: Batch, members: Callable[[tf.Tensor], tf.Tensor]) -> None:
         """Adds a batch to the metrics of an evaluation."""

@@ -69,16 +69,25 @@ class Perceptrons(keras.Layer):
         x = points
         if points.shape.rank != 3:
             x = tf.reshape(points, [points.shape[0], -1, w["linear"].shape[1]])
-        units = [_silu(x @ w["smooth"] + w["smooth_bias"])]
+        # Each batched product wakes TensorFlow's thread pool, so there are as few as possible.
+        first = [(w["linear"], w["output_bias"]), (w["smooth"], w["smooth_bias"])]
+        activations = [_silu]
         if self.family.steps:
-            across = x @ w["fixed_axes"] + w["fixed_places"]
-            units.append(tf.tanh(across * tf.exp(w["step_sharpness"]) + w["step_bias"]))
+            sharpness = tf.exp(w["step_sharpness"])
+            first.append(
+                (w["fixed_axes"] * sharpness, w["fixed_places"] * sharpness + w["step_bias"])
+            )
+            activations.append(tf.tanh)
         if self.family.waves:
-            units.append(tf.sin(x @ w["waves"] + w["wave_bias"]))
-        hidden = tf.concat(units, -1) if len(units) > 1 else units[0]
+            first.append((w["waves"], w["wave_bias"]))
+            activations.append(tf.sin)
+        kernels, biases = zip(*first, strict=True)
+        together = x @ tf.concat(kernels, -1) + tf.concat(biases, -1)
+        linear, *sums = tf.split(together, [kernel.shape[-1] for kernel in kernels], -1)
+        hidden = tf.concat([f(z) for f, z in zip(activations, sums, strict=True)], -1)
         for depth in range(len(self.family.hidden)):
             hidden = _silu(hidden @ w[f"hidden{depth}"] + w[f"hidden{depth}_bias"])
-        return hidden @ w["output"] + x @ w["linear"] + w["output_bias"]
+        return linear + hidden @ w["output"]
 
     def on_batch(self, x: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Runs every member on one batch, and returns the sum of their regularisers too."""

@@ -22,7 +22,7 @@ class SGSD(keras.optimizers.Optimizer):
         (θ, ξ) ← (θ, ξ) − ω_t (u − (0, v)),    ω_t = α (1 + t)^(−1/2),
 
     where u is a stochastic gradient of U and v a subgradient of V. With `adaptive=True`, θ takes
-    Adam's steps (β₁ = 0.9, β₂ = 0.99, ε = 1e-8) and ξ takes the step that lands on its minimiser.
+    Adam's steps (β₁ = 0.9, β₂ = 0.99) and ξ takes the step that lands on its minimiser.
 
     Args:
         learning_rate: α, as a number or a schedule. With "auto" it is 0.01, and an adaptive
@@ -54,10 +54,18 @@ class SGSD(keras.optimizers.Optimizer):
         followed = variables if self.adaptive else []
         self._means = [self.add_variable_from_reference(v, "mean") for v in followed]
         self._squares = [self.add_variable_from_reference(v, "square") for v in followed]
+        self._scratch = [self.add_variable_from_reference(v, "scratch") for v in followed]
 
     def anneal(self, steps: int, done: int = 0) -> None:
-        """Scales the rate by a warm-up and a cosine decay over `steps`, of which `done` are past."""
-        self._course.assign([int(tf.convert_to_tensor(self.iterations)) - done, steps])
+        """Scales the rate by a warm-up and cosine decay over `steps`, of which `done` are past."""
+        self._course.assign([int(tf.convert_to_tensor(self.iterations)) - done + 0.5, steps])
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        """Takes one step on θ."""
+        if self.adaptive:
+            # Once for all variables: a small step costs its number of ops, not its arithmetic.
+            self._step_size = self._adam_step_size()
+        super().apply(grads, trainable_variables)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         """Moves one variable of θ."""
@@ -68,14 +76,18 @@ class SGSD(keras.optimizers.Optimizer):
             return
         # The base class offers subclasses no public way to find a variable's slots.
         index = self._get_variable_index(variable)
-        rate, first, second = (tf.cast(v, dtype) for v in self._adam_scalars(learning_rate))
-        tf.raw_ops.ResourceApplyAdam(
+        # AMSGrad whose running maximum starts each step at zero is Adam. TensorFlow's own Adam op
+        # always wakes its thread pool, which doubles the time of a small step.
+        scratch = self._scratch[index].value
+        scratch.assign(tf.zeros(variable.shape, dtype), read_value=False)
+        tf.raw_ops.ResourceApplyAdamWithAmsgrad(
             var=variable.handle,
             m=self._means[index].handle,
             v=self._squares[index].handle,
-            beta1_power=first,
-            beta2_power=second,
-            lr=rate,
+            vhat=scratch.handle,
+            beta1_power=tf.zeros((), dtype),
+            beta2_power=tf.zeros((), dtype),
+            lr=tf.cast(self._step_size, dtype),
             beta1=tf.constant(_BETA_1, dtype),
             beta2=tf.constant(_BETA_2, dtype),
             epsilon=tf.constant(_EPSILON, dtype),
@@ -109,10 +121,10 @@ class SGSD(keras.optimizers.Optimizer):
         elapsed = tf.cast(self.iterations, tf.float32)
         return tf.cast(learning_rate, tf.float32) * tf.math.rsqrt(1 + elapsed)
 
-    def _adam_scalars(self, learning_rate: Any) -> list[tf.Tensor]:
+    def _adam_step_size(self) -> tf.Tensor:
         step = tf.cast(self.iterations, tf.float32) + 1
         first, steps = tf.unstack(tf.convert_to_tensor(self._course))
-        progress = tf.minimum((step - first - 0.5) / steps, 1)
-        factor = tf.minimum(progress / _WARM_UP, 0.5 + 0.5 * tf.cos(math.pi * progress))
-        rate = tf.cast(learning_rate, tf.float32) * tf.where(steps > 0, factor, 1)
-        return [rate, _BETA_1**step, _BETA_2**step]
+        progress = tf.minimum((step - first) / steps, 1)
+        factor = tf.minimum(progress / _WARM_UP, tf.square(tf.cos(math.pi / 2 * progress)))
+        rate = tf.cast(self.learning_rate, tf.float32) * tf.where(steps > 0, factor, 1)
+        return rate * tf.sqrt(1 - _BETA_2**step) / (1 - _BETA_1**step)

@@ -1,5 +1,6 @@
 """The one training step, shared by `train_step`, cross-validation and the search."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -50,11 +51,11 @@ class Sampler(NamedTuple):
 
         Discrete features take the values of rows of the batch `x`, and are not differentiated.
         """
-        shape = tuple(self.lower.shape)
+        shape = tuple(size or 0 for size in self.lower.shape)
         seed = tf.stack([self.seed, tf.cast(step, tf.int64)])
-        size = count * int(np.prod(shape))
-        # Naming the algorithm gives the same numbers on every device.
-        uniform = tf.random.stateless_uniform([size + count + 1], seed, alg="philox")
+        size = count * math.prod(shape)
+        # One op, where `tf.random.stateless_uniform` builds a dozen.
+        uniform = tf.raw_ops.StatelessRandomUniform(shape=[size + count + 1], seed=seed)
         cube, picks, start = tf.split(uniform, [size, count, 1])
         start = tf.reshape(start, [])
         points = self.lower + self.span * tf.reshape(cube, [count, *shape])
@@ -68,7 +69,7 @@ class Pull(NamedTuple):
     """How hard each target pulls each member: minus the data term's gradient in the predictions."""
 
     force: tf.Tensor
-    kept_squares: tf.Tensor | None = None
+    kept_squares: tf.Tensor | float = 0.0
     xi_gradient: tf.Tensor | None = None
 
 

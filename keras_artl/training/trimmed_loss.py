@@ -40,20 +40,32 @@ class TrimmedLoss(keras.metrics.Metric):
             raise ValueError(
                 f"`y_true` and `y_pred` must match. Received {truth.shape} and {predictions.shape}."
             )
-        weights = tf.cast(~tf.math.is_nan(truth), tf.float64)
+        weights = tf.cast(tf.logical_not(tf.math.is_nan(truth)), tf.float64)
         if sample_weight is not None:
             weights *= _table(sample_weight)
         errors = tf.where(weights > 0, truth - predictions, tf.zeros((), tf.float64))
         self.add(replicas.gather(errors), replicas.gather(weights))
 
-    def add(self, errors: tf.Tensor, weights: tf.Tensor) -> None:
-        """Adds float64 errors shaped (rows, outputs), which are zero where the weights are."""
-        self._errors.append(tf.stack([errors, weights]))
+    def add(self, errors: tf.Tensor, weights: tf.Tensor, alone: bool = False) -> None:
+        """Adds float64 errors shaped (rows, outputs), which are zero where the weights are.
+
+        A batch that stands `alone` replaces whatever was held, which is quicker.
+        """
+        (self._errors.replace if alone else self._errors.append)(tf.stack([errors, weights], 1))
+
+    def snapshot(self) -> tf.Tensor:
+        """Returns the errors and weights held, shaped (rows, 2, outputs)."""
+        return self._errors.read()
+
+    def result_of(self, snapshots: tf.Tensor) -> tf.Tensor:
+        """Returns the trimmed loss of a snapshot, or of each of a stack of them."""
+        errors, weights = (tf.linalg.matrix_transpose(t) for t in tf.unstack(snapshots, 2, axis=-2))
+        return weighted_trimmed_loss(errors, weights, self.keep)
 
     def result(self) -> tf.Tensor:
         """Returns the trimmed loss of all rows since the last reset."""
-        errors, weights = tf.unstack(self._errors.read(), 2)
-        return weighted_trimmed_loss(errors, weights, self.keep)
+        # One row of zero weight stands in for an empty table.
+        return self.result_of(tf.pad(self.snapshot(), [[0, 1], [0, 0], [0, 0]]))
 
     def reset_state(self) -> None:
         """Forgets all rows."""
@@ -86,23 +98,26 @@ class _Errors:
             self.rows = replicas.local_variable(0)
 
     def append(self, batch: tf.Tensor) -> None:
-        batch = tf.transpose(batch, [1, 0, 2])
         start = tf.convert_to_tensor(self.rows)
         end = start + tf.shape(batch)[0]
         room = tf.raw_ops.VariableShape(input=self.table.handle)
 
         def grow() -> None:
-            held = tf.reshape(tf.convert_to_tensor(self.table)[:start], [start, 2, batch.shape[2]])
+            held = tf.reshape(
+                tf.convert_to_tensor(self.table)[:start], tf.stack([start, 2, batch.shape[2]])
+            )
             self.table.assign(tf.pad(held, [[0, 2 * end - start], [0, 0], [0, 0]]))
 
         tf.cond((end > room[0]) | (room[2] != batch.shape[2]), grow, lambda: None)
         replicas.scatter(self.table, tf.range(start, end), batch)
         self.rows.assign(end)
 
+    def replace(self, batch: tf.Tensor) -> None:
+        self.table.assign(batch)
+        self.rows.assign(tf.shape(batch)[0])
+
     def read(self) -> tf.Tensor:
-        # One row of zero weight stands in for an empty table.
-        held = tf.pad(tf.convert_to_tensor(self.table)[: self.rows], [[0, 1], [0, 0], [0, 0]])
-        return tf.transpose(held, [1, 2, 0])
+        return tf.convert_to_tensor(self.table)[: self.rows]
 
     def clear(self) -> None:
         self.rows.assign(0)
