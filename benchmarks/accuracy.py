@@ -34,7 +34,7 @@ def cases(seeds: list[int]) -> Iterator[Case]:
             yield from ((group, n, seed) for n in (CLEAN_TABLES if group == "clean" else TABLES))
         yield from (("function", name, seed) for name in FUNCTIONS)
         yield from (("special", name, seed) for name in ("near_misses", "growing_noise"))
-    yield from (("surface", n, seeds[0] + more) for n in PAPER_BEST for more in range(10))
+    yield from (("surface", n, seeds[0] + 100 + more) for n in PAPER_BEST for more in range(10))
 
 
 def load(case: Case, folder: Path) -> Split:

@@ -176,19 +176,35 @@ def features(_: Path) -> Lines:
         times = [seconds(model.fit, x, y, 128, epochs, verbose=0) for epochs in (1, 1, 41)]
         return (times[2] - times[1]) / 4
 
+    def alone(width: int) -> float:
+        """Squared loss and Adam in one graph loop, with no input pipeline to hide the cost."""
+        network, optimizer = perceptron(width, [64, 64], "silu"), keras.optimizers.Adam()
+        x, y = (tf.constant(array, tf.float32) for array in smooth(12_800, width)[:2])
+        optimizer.build(network.trainable_variables)
+
+        @tf.function
+        def run() -> None:
+            for _ in tf.range(4000):
+                rows = tf.random.uniform([128], 0, len(x), tf.int32)
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean(
+                        (network(tf.gather(x, rows))[:, 0] - tf.gather(y, rows)) ** 2
+                    )
+                optimizer.apply(tape.gradient(loss, network.trainable_variables))
+
+        return [seconds(run) for _ in range(2)][1] / 4
+
     def both(width: int) -> list[float]:
         own, plain = (perceptron(width, [64, 64], "silu") for _ in range(2))
         models = (
             artl.ARTLModel(own, strength=1e-4, keep=0.88),
             stock(plain, steps_per_execution=100),
         )
-        return [per_step(model, width) for model in models]
+        return [*(per_step(model, width) for model in models), alone(width)]
 
-    yield line(
-        "Growth of a step from 10 to 500 features / that of the network alone",
-        *np.divide(both(500), both(10)),
-        "×",
-    )
+    ours, keras_fit, graph = np.divide(both(500), both(10))
+    yield line("Growth of a step from 10 to 500 features / the network alone", ours, graph, "×")
+    yield line("The same / stock `fit`, input pipeline included", ours, keras_fit, "×")
 
 
 def interfaces(_: Path) -> Lines:

@@ -22,7 +22,12 @@ def network() -> keras.Model:
 
 def compare(table: pd.DataFrame, target: str, share: float, seed: int) -> None:
     if target not in table:
-        raise ValueError(f"There is no column {target!r} among {list(table)}. See `--help`.")
+        raise ValueError(
+            f"There is no column {target!r} among {list(table)}. The first line must be the "
+            "header; if commas do not separate the columns, pass `--sep`."
+        )
+    if table.empty:
+        raise ValueError("The table has no rows.")
     if not pd.api.types.is_numeric_dtype(table[target]):
         text = table[target][pd.to_numeric(table[target], errors="coerce").isna()].dropna()
         raise ValueError(f"Column {target!r} must hold numbers, not {text[:3].tolist()}.")
@@ -65,6 +70,7 @@ if __name__ == "__main__":
             parse_dates=given.dates,
             date_format="ISO8601",
             index_col=False,
+            skipinitialspace=True,
         )
         compare(read, given.target, given.corrupt, given.seed)
     except (OSError, ValueError) as error:

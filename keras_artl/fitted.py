@@ -108,7 +108,7 @@ class Fitted:
         return tf.concat([stack.at(x[None]) for stack in self.stacks], 0)
 
     def serve(self, raw: Sequence[tf.Tensor], with_sd: bool = False) -> list[tf.Tensor]:
-        """Returns the prediction for raw tensors, and the noise sd if asked, in the user's units."""
+        """Returns the prediction for raw tensors, and the noise sd if asked, in y's units."""
         record = self.record
         x = record.encoder(raw)
         outputs = tf.reduce_mean(self.members(x), 0)

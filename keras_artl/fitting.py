@@ -123,7 +123,7 @@ class Fitting:
         layout = Layout.of(len(data.y), len(used), size, self.strategy.num_replicas_in_sync)
         last = request.epochs
         if last is None:
-            last = epochs.default_epochs(layout, record.cross_validated)
+            last = epochs.default_epochs(layout, trained=record.selection.rows == len(used))
         optimizers.build(model)
         verbose = 0 if request.verbose == "auto" else request.verbose
         watchers = callbacks.assemble(

@@ -1,8 +1,6 @@
 """The outlier-robust regressor."""
 
 import os
-from collections.abc import Mapping, MutableMapping
-from pathlib import Path
 from typing import Any, NoReturn
 
 import keras
@@ -19,8 +17,7 @@ from keras_artl.request import Request
 from keras_artl.selection import choose
 from keras_artl.selection.result import Selection
 from keras_artl.settings import Settings
-from keras_artl.state import State
-from keras_artl.training import optimizers, stacks
+from keras_artl.stateful import StatefulModel
 from keras_artl.training.logs import Logs
 from keras_artl.training.loop import Batch
 from keras_artl.training.sgsd import SGSD
@@ -28,7 +25,7 @@ from keras_artl.training.trimmed_loss import TrimmedLoss
 
 
 @keras.saving.register_keras_serializable(package="keras_artl")
-class ARTLModel(keras.Model):
+class ARTLModel(StatefulModel):
     """Regression for targets of which some are wrong. It minimises ½T_h(y − f(x)) + λC_{k,q}(f).
 
     Args:
@@ -71,29 +68,21 @@ class ARTLModel(keras.Model):
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
-        # float32 even under a mixed-precision policy; `autocast` would round raw float64 inputs.
-        super().__init__(name=name, dtype="float32", autocast=False)
         if network is not None and not isinstance(network, keras.Layer):
             raise TypeError(f"`network` must be a Keras model or None. Received: {network!r}.")
         settings = Settings.checked(
-            **{"strength": strength, "keep": keep, "order": order, "power": power},
-            **{"samples": samples, "domain": domain, "standardize": standardize},
-            **{"max_keep": max_keep, "trainable_xi": trainable_xi, "seed": seed},
+            strength=strength,
+            keep=keep,
+            order=order,
+            power=power,
+            max_keep=max_keep,
+            samples=samples,
+            domain=domain,
+            standardize=standardize,
+            trainable_xi=trainable_xi,
+            seed=seed,
         )
-        self._state = State(settings, network)
-        self._tracked_network = network
-        # The data shapes the model, so `fit` and `load_weights` both have to work before that.
-        self.built = True
-
-    @property
-    def network(self) -> keras.Layer | None:
-        """The network, which works in standardised units. The built-in one exists after `fit`."""
-        return self._state.network
-
-    @property
-    def xi(self) -> Any:
-        """ξ: a variable shaped (training rows, members × outputs), in standardised units."""
-        return self._state.xi.values
+        super().__init__(settings, network, name)
 
     @property
     def selection(self) -> Selection:
@@ -112,15 +101,13 @@ class ARTLModel(keras.Model):
         if loss is not None or kwargs.get("loss_weights") is not None:
             raise ValueError(
                 "`ARTLModel` minimises its own trimmed loss, so `loss` and `loss_weights` would be "
-                f"ignored. Leave them out, or log a loss through `metrics`. Received: loss={loss!r}."
+                f"ignored. Leave them out, or log a loss through `metrics`. Received: {loss!r}."
             )
         listed = [] if metrics is None else keras.tree.flatten(metrics)
         trimmed = next((metric for metric in listed if isinstance(metric, TrimmedLoss)), None)
         others = [metric for metric in listed if metric is not trimmed]
         with self.distribute_strategy.scope():
-            default = optimizer is None or (
-                isinstance(optimizer, str) and optimizer.lower() == "sgsd"
-            )
+            default = optimizer in (None, "sgsd", "SGSD")
             super().compile(SGSD() if default else optimizer, metrics=others or None, **kwargs)
             loss_tracker, *compiled = super().metrics
             compiled = compiled[: bool(others or kwargs.get("weighted_metrics"))]
@@ -241,7 +228,7 @@ class ARTLModel(keras.Model):
         return fitted.serve(fitted.record.encoder.conform(inputs))[0]
 
     def predict_interval(self, x: Any, coverage: float = 0.9) -> tuple[Array, Array]:
-        """Returns bounds, each shaped like `predict(x)`, that hold a clean observation that often."""
+        """Returns bounds, shaped like `predict(x)`, that hold a clean observation that often."""
         fitted = self._state.require()
         record = fitted.current()
         if not record.calibrated or record.calibration is None:
@@ -264,7 +251,8 @@ class ARTLModel(keras.Model):
         """Reports on the training rows, or on new ones if given."""
         fitted = self._state.require()
         record = fitted.current()
-        assert record.report is not None and record.calibration is not None
+        assert record.report is not None
+        assert record.calibration is not None
         if x is None and y is None:
             return record.report
         return record.calibration.report(fitted.expect(self._read(x, y)), True, NEW_ROW_CUTOFF)
@@ -298,61 +286,6 @@ class ARTLModel(keras.Model):
         with storage.staged(filepath) as folder:
             export.write(fitted, folder)
 
-    def save(
-        self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
-    ) -> None:
-        """Saves a `.keras` file. If that fails, the previous file stays whole."""
-        if str(filepath).endswith((".h5", ".hdf5")):
-            raise ValueError(f"`filepath` must end in `.keras`. Received: {str(filepath)!r}.")
-        self._write(super().save, filepath, overwrite, zipped=zipped, **kwargs)
-
-    def save_weights(self, filepath: Any, overwrite: bool = True, **kwargs: Any) -> None:
-        """Saves the whole fit but for the constructor's arguments, as safely as `save`."""
-        self._write(super().save_weights, filepath, overwrite, **kwargs)
-
-    def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
-        """Stores the record of the fit and ξ. Keras stores the network and the optimizer."""
-        fitted = self._state.fitted
-        optimizer = self.optimizer if self.compiled else None
-        contents = {
-            "record": fitted and fitted.current(),
-            "xi": self._state.xi.state(),
-            "default_optimizer": isinstance(optimizer, SGSD) and optimizer.automatic,
-        }
-        for name, array in storage.pack(contents).items():
-            store[name] = array
-
-    def load_own_variables(self, store: Mapping[str, Any]) -> None:
-        """Rebuilds the saved fit, so that Keras finds a network and an optimizer to load into."""
-        contents, state = storage.unpack(store), self._state
-        if contents["record"] is None:
-            return
-        with self.distribute_strategy.scope():
-            changed = state.restore(contents["record"], contents["xi"])
-        if contents["default_optimizer"]:
-            self._compile_if_needed()
-        if self.compiled:
-            if changed:
-                optimizers.renew(self)
-            optimizers.build(self)
-
-    def get_weights(self) -> list[Array]:
-        """Returns the network's weights, followed by three arrays that hold ξ."""
-        return [
-            variable.numpy() for variable in self._of_network("weights")
-        ] + self._state.xi.state()
-
-    def set_weights(self, weights: list[Array]) -> None:
-        """Sets what `get_weights` returned."""
-        variables = self._of_network("weights")
-        if len(weights) != len(variables) + 3:
-            raise ValueError(
-                f"`weights` must be the {len(variables) + 3} arrays of `get_weights`. Received: "
-                f"{len(weights)}. To move a fit to another model, use `save_weights`."
-            )
-        stacks.assign(variables, weights[:-3])
-        self._state.xi.restore(*weights[-3:])
-
     def get_config(self) -> dict[str, Any]:
         """Returns the constructor's arguments."""
         network = keras.saving.serialize_keras_object(self._state.given)
@@ -379,46 +312,14 @@ class ARTLModel(keras.Model):
         self._compile_if_needed()
         return self._state.logs.metrics
 
-    @property
-    def layers(self) -> list[keras.Layer]:
-        """The network."""
-        return [] if self.network is None else [self.network]
-
-    @property
-    def variables(self) -> list[keras.Variable]:
-        """The network's variables, and ξ if it is trainable."""
-        return self._of_network("variables") + self._trained_xi()
-
-    @property
-    def weights(self) -> list[keras.Variable]:
-        """The network's weights, and ξ if it is trainable."""
-        return self._of_network("weights") + self._trained_xi()
-
     def _fit(self, data: Training, request: Request, search: Any = choose.search) -> Any:
         """Fits data that has been read. The tuner passes its own `search`."""
         self._compile_if_needed()
         return fitting.Fitting(self, self._state, request, data, search).run()
 
-    def _of_network(self, kind: str) -> list[keras.Variable]:
-        return [] if self.network is None else list(getattr(self.network, kind))
-
-    def _trained_xi(self) -> list[keras.Variable]:
-        return [self.xi] if self.xi.trainable else []
-
-    def _compile_if_needed(self) -> None:
-        if not self.compiled:
-            self.compile()
-
     def _read(self, x: Any, y: Any, sample_weight: Any = None) -> Samples:
         record = self._state.require().record
         return read_samples(x, y, sample_weight, None, record.encoder.fields, record.output_names)
-
-    def _write(self, write: Any, filepath: Any, overwrite: bool, **kwargs: Any) -> None:
-        if "://" in str(filepath) or (not overwrite and Path(filepath).exists()):
-            write(filepath, overwrite=overwrite, **kwargs)
-            return
-        with storage.staged(filepath) as path:
-            write(str(path), **kwargs)
 
 
 def _refuse(**arguments: object) -> None:

@@ -73,7 +73,10 @@ def fit(
         pinned = _within_view(observed, flags)
         for marker, rows in (("^", observed > pinned), ("v", observed < pinned)):
             if rows.any():
-                style = _FLAGGED | {"marker": marker, "label": "flagged, off the scale"}
+                style: dict[str, Any] = _FLAGGED | {
+                    "marker": marker,
+                    "label": "flagged, off the scale",
+                }
                 ax.scatter(at[0][rows], pinned[rows], **style)
         _scatter(ax, at[0], np.where(observed == pinned, observed, np.nan), flags)
     else:

@@ -18,9 +18,8 @@ from keras_artl.selection.choose import Choice, Problem
 from keras_artl.selection.result import Block, Selection
 from keras_artl.settings import Settings
 from keras_artl.training import inspection
-from keras_artl.training.perceptrons import Family, initial_weights
+from keras_artl.training.perceptrons import RATE, Family, initial_weights
 
-_BUILT_IN_RATE = 0.03
 # The search hands over trained members, which a full learning rate would scatter.
 _AFTER_SEARCH = 0.3
 _SIZE_MARGIN = 1.5
@@ -76,7 +75,7 @@ def start(
 ) -> Start:
     """Settles λ, h, k and q, by a search where they are open."""
     samples, profile = problem.samples, problem.profile
-    rate = _BUILT_IN_RATE if profile is None else profile.rate
+    rate = RATE if profile is None else profile.rate
     counted = samples.counted.sum(axis=0)
 
     def record(targets: TargetScale, selection: Selection) -> Record:

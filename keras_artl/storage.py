@@ -29,8 +29,18 @@ FORMAT_VERSION = 1
 _CLASSES = {
     kind.__name__: kind
     for kind in (
-        *(Record, Encoder, Field, TargetScale, Selection, Block, Candidate),
-        *(OutlierReport, RowLabels, Calibration, Judge, Noise),
+        Record,
+        Encoder,
+        Field,
+        TargetScale,
+        Selection,
+        Block,
+        Candidate,
+        OutlierReport,
+        RowLabels,
+        Calibration,
+        Judge,
+        Noise,
     )
 }
 

@@ -156,7 +156,7 @@ def _guard_searches() -> None:
             return search(tuner, *args, **kwargs)
         return search(tuner, data, **options)
 
-    keras_tuner.Tuner.search = checked  # type: ignore[method-assign]
+    keras_tuner.Tuner.search = checked  # type: ignore[assignment, method-assign]
 
 
 def _claim(folder: Path, digest: str) -> None:

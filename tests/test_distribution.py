@@ -53,7 +53,8 @@ def test_two_devices_match_one(automatic):
         import json
         import tensorflow as tf
         cpu = tf.config.list_physical_devices("CPU")[0]
-        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
         from tests.test_distribution import CASES, fit_automatic, fit_case
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         print(json.dumps([fit_automatic(strategy, 0), *(fit_case(strategy, **c) for c in CASES)]))
@@ -79,8 +80,8 @@ WORKER = """
             time.sleep(300)
 
     epochs = []
-    callbacks = [keras.callbacks.BackupAndRestore(sys.argv[1]), keras.callbacks.LambdaCallback(on_epoch_begin=watch)]
-    resumed = fit_case(strategy, 33, callbacks)
+    backup = keras.callbacks.BackupAndRestore(sys.argv[1])
+    resumed = fit_case(strategy, 33, [backup, keras.callbacks.LambdaCallback(on_epoch_begin=watch)])
     print(json.dumps([epochs, resumed, fit_automatic(strategy, None)]))
 """
 

@@ -231,6 +231,7 @@ def spoiled(array, value):
             Y,
             "'day' holds numbers or dates",
         ),
+        (pd.DataFrame({"mass": ["1.5", "2", "3", "#DIV/0!"] * 10}), Y, "row 3 holds '#DIV/0!'"),
         (pd.DataFrame({"mass": [1.5, "n/a"] * 20}), Y, "'mass' mixes text.*row 1"),
         (pd.DataFrame({"id": [f"unit-{n}" for n in range(40)]}), Y, "'id' has 40 different values"),
         (

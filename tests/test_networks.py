@@ -104,7 +104,7 @@ def test_dropout_acts_on_the_data_but_not_on_the_penalty(curve):
     "make", [lambda: network(activation="relu"), lambda: Subclassed(tf.nn.relu)]
 )
 def test_relu_refuses_a_second_order_and_takes_the_first(curve, make):
-    with pytest.raises(ValueError, match=r"penalty would be too.*order=1"):
+    with pytest.raises(ValueError, match=r"penalty would be zero.*order=1"):
         fixed(make(), order=2).fit(*curve[:2])
     assert fitted(fixed(make()), *curve[:2], epochs=0).selection.order == 1
 

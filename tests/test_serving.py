@@ -48,8 +48,8 @@ def test_exports_match_predict_without_keras_or_this_package(on_frame, exported,
         for folder, inputs in pickle.loads(file.read_bytes()):
             loaded = tf.saved_model.load(str(folder))
             serve = loaded.signatures["serving_default"]
-            assert set(serve.structured_input_signature[1]) == set(inputs)
-            reply = serve(**{name: tf.constant(values, tf.string if values.dtype == object else None) for name, values in inputs.items()})
+            specs = serve.structured_input_signature[1]
+            reply = serve(**{name: tf.constant(inputs[name], specs[name].dtype) for name in inputs})
             replies.append({name: tensor.numpy() for name, tensor in reply.items()})
         file.write_bytes(pickle.dumps(replies))
     """,

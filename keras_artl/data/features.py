@@ -216,7 +216,7 @@ def _numbers(fields: list[Field], raw: Sequence[tf.Tensor]) -> tf.Tensor:
         if f.kind != "category":
             channels.append(tf.cast(values, tf.float64))
         for period in f.cycles.values():
-            angle = values % period * (2 * math.pi / period)
+            angle = tf.math.floormod(values, period) * (2 * math.pi / period)
             channels += [tf.sin(angle), tf.cos(angle)]
     return tf.stack(channels, -1)
 

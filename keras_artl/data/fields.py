@@ -12,6 +12,7 @@ from keras_artl.data.columns import Column, Table
 from keras_artl.limits import MAX_CATEGORIES
 
 _CYCLES = {"day": 86_400.0, "week": 604_800.0, "year": 31_556_952.0}
+_PLAIN_NUMBER = re.compile(r"[-+.0-9eE]+")
 _NUMBER_OR_DATE = re.compile(r"\s*[-+<>$€£]?\s*[.,]?\d[\d.,:/ eETZ+'-]*[^\d]{0,8}")
 
 
@@ -83,9 +84,11 @@ def _category(name: str, kind: str, values: Array) -> Field:
     numeric = [level for level in levels if _NUMBER_OR_DATE.fullmatch(level)]
     present = len(values) - counts[""]
     if kind == "text" and sum(counts[level] for level in numeric) > 0.6 * present:
+        # One odd cell turns a whole column of a file into text, so show that one if there is any.
+        row = next((n for n, v in enumerate(values) if v and not _PLAIN_NUMBER.fullmatch(v)), 0)
         raise ValueError(
-            f"Column {name!r} holds numbers or dates as text, such as {numeric[0]!r}. Convert it "
-            "to numbers or dates, or give it a categorical dtype if the values are labels."
+            f"Column {name!r} holds numbers or dates as text: row {row} holds {values[row]!r}. "
+            "Convert it to numbers or dates, or give it a categorical dtype if these are labels."
         )
     if len(levels) > max(8, 0.8 * present) or len(levels) > max(100, 0.5 * present):
         raise ValueError(

@@ -22,7 +22,7 @@ def is_stream(data: Any) -> bool:
 
 
 def collect(stream: Any) -> tuple[Any, Any, Any, int]:
-    """Returns the x, y and weights of all batches, None where absent, and the first batch's size."""
+    """Returns the x, y and weights of all batches, None where absent, and the batch size."""
     batches = []
     rows = size = 0
     for batch in _batches(stream):

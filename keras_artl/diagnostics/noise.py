@@ -71,7 +71,9 @@ def _ramps(values: tf.Tensor, knots: Array) -> tf.Tensor:
     """Returns, for each gap between knots, a ramp from 0 to 1 across it."""
     widths = np.diff(knots)
     slopes = np.divide(1, widths, out=np.zeros_like(widths), where=widths > 0)
-    return tf.clip_by_value((tf.cast(values, tf.float64)[..., None] - knots[:, :-1]) * slopes, 0, 1)
+    return tf.clip_by_value(
+        (tf.cast(values, tf.float64)[:, :, None] - knots[:, :-1]) * slopes, 0, 1
+    )
 
 
 def _screen(table: Array, sizes: Array) -> Array:

@@ -3,13 +3,15 @@
 Rows run along the last axis.
 """
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
 Count = tf.Tensor | int
 
 
-def kept_count(keep: object, rows: object) -> tf.Tensor:
+def kept_count(keep: Any, rows: Any) -> tf.Tensor:
     """Returns h: the share `keep` of `rows`, rounded down, and at least one."""
     share = tf.convert_to_tensor(keep, tf.float64)
     # 0.29 * 100 is 28.999… in floating point.
@@ -22,7 +24,7 @@ def kth_smallest(values: tf.Tensor, ranks: Count) -> tf.Tensor:
     top = tf.reshape(ranks, []) if ranks.shape.num_elements() == 1 else tf.reduce_max(ranks)
     if ranks.shape.num_elements() != 1:
         # The op takes one rank for all, so lower ranks are lifted by padding with -inf.
-        lift = top - ranks[..., None]
+        lift = top - tf.expand_dims(ranks, -1)
         infinity = tf.constant(np.inf, values.dtype)
         padding = tf.where(tf.range(tf.reduce_max(lift)) < lift, -infinity, infinity)
         values = tf.concat([values, padding], -1)

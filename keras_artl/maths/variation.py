@@ -121,12 +121,11 @@ def mean_variation(
 
 def _one_output_each(values: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
     """Keeps one random output a point: a tape would differentiate the sum of them all."""
-    _, samples, outputs = values.shape
-    if outputs == 1:
+    if values.shape[2] == 1:
         return values
     seed = tf.stack([tf.bitcast(start, tf.int32), 0])
     chosen = tf.random.stateless_uniform(
-        [samples], seed, 0, tf.shape(values)[2], tf.int32, alg="philox"
+        tf.shape(values)[1:2], seed, 0, tf.shape(values)[2], tf.int32, alg="philox"
     )
     return values * tf.one_hot(chosen, tf.shape(values)[2], dtype=values.dtype)
 

@@ -27,6 +27,7 @@ from keras_artl.training.inspection import Profile
 from keras_artl.training.step import Sampler
 
 _WIDE, _WIDE_STEPS = 64, 3000
+_ROWS_A_WEIGHT = 10
 
 
 class Problem(NamedTuple):
@@ -47,10 +48,12 @@ class Problem(NamedTuple):
             if count < MIN_SEARCH_ROWS:
                 raise ValueError(
                     f"Cross-validation needs at least {MIN_SEARCH_ROWS} rows with a target, but "
-                    f"{name!r} has {count} sample(s). Give numbers for `strength` and `keep` to fit "
-                    "without a search."
+                    f"{name!r} has {count} sample(s). Give numbers for `strength` and `keep` to "
+                    "fit without a search."
                 )
-        rows, most = samples.used, sample_size(self.encoder.shape)
+        rows = samples.used
+        # Every candidate holds a prediction for each output, so outputs weigh like many features.
+        most = min(sample_size(self.encoder.shape), sample_size((20, samples.y.shape[1])))
         if len(rows) > most:
             # Each output first gets rows of its own, in case it is rarely measured.
             own = [random.permutation(np.flatnonzero(c))[:50] for c in samples.counted.T]
@@ -75,7 +78,8 @@ class Choice(NamedTuple):
         weights: The starting weights of each block.
         targets: The scale in which those weights predict.
         report: The verdict on the training rows.
-        calibration: From out-of-fold residuals; `None` where only a sample had them.
+        calibration: From out-of-fold residuals. `None` where the rows so outnumber the weights that
+            the final fit's own residuals are as honest, and describe it better.
     """
 
     selection: Selection
@@ -133,12 +137,16 @@ def conclude(problem: Problem, settings: Settings, found: Search, rows: Array) -
     report = calibration.report(predicted, out_of_sample=True)
     if not sampled and settings.keep is None:
         report = replace(report, flags=flagged)
-    keeps = np.clip(
-        1 - report.flags.sum(axis=0) / samples.counted.sum(axis=0), 0.5, settings.max_keep
-    ).tolist()
+    unflagged = 1 - report.flags.sum(axis=0) / samples.counted.sum(axis=0)
+    keeps = np.clip(unflagged, 0.5, settings.max_keep).tolist()
     keeps = keeps if settings.keep is None else [settings.keep] * len(keeps)
     selection = Selection(blocks, keeps, found.candidates, len(rows), found.picks[0][0].folds)
-    return Choice(selection, weights, targets, report, None if sampled else calibration)
+    if not sampled:
+        return Choice(selection, weights, targets, report, calibration)
+    if len(samples.used) > _ROWS_A_WEIGHT * sum(array.size for array in weights[0]):
+        return Choice(selection, weights, targets, report, None)
+    out_of_fold = Calibration.fit(predicted.take(rows), found.flagged)
+    return Choice(selection, weights, targets, report, out_of_fold)
 
 
 def _leader(picks: list[tuple[Contender, int]]) -> Contender:
@@ -168,17 +176,17 @@ def _for_all_rows(
     strength = leader.strengths[rung]
     weights, trials = leader.members(rung, np.zeros(1, int)), leader.trials
     task, penalty = found.current_task(), (leader.order, leader.power)
-    if leader.decay_index is not None:
+    if (decay := leader.decay_index) is not None:
         shapes = (task.x.shape[1:], task.y.shape[1])
         trials = contenders.built_in_trials(
             leader.name, 1, *shapes, *penalty, settings.samples, width=_WIDE
         )
         random = np.random.default_rng(int(task.sampler.seed))
         weights = contenders.built_in_weights(leader.name, 1, task, random, _WIDE)
-        weights[leader.decay_index][:] = leader.decays[rung]
+        weights[decay][:] = leader.decays[rung]
         course = Course(_WIDE_STEPS, leader.rate / 2, found.bounds() / found.units.scale)
         weights = trials.train(weights, strength, np.array([-1]), task, course)
-        weights[leader.decay_index] *= share
+        weights[decay] *= share
     strength = strength * (share if settings.strength is None else 1)
     return [Block(leader.name, *penalty, strength.tolist(), _WIDE)], [weights], trials
 

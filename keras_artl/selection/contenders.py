@@ -12,7 +12,7 @@ from keras_artl.arrays import Array
 from keras_artl.selection.trials import Course, Task, Trials
 from keras_artl.settings import Settings
 from keras_artl.training import inspection, stacks
-from keras_artl.training.perceptrons import Family, Perceptrons, initial_weights
+from keras_artl.training.perceptrons import RATE, Family, Perceptrons, initial_weights
 
 # Order, power, and log10 of λ over the decay, for each family of the built-in network.
 _FAMILIES = {"smooth": (2, 2.0, -0.3), "steps": (1, 1.0, 1.5), "waves": (2, 2.0, -1.5)}
@@ -41,6 +41,11 @@ class Contender:
     rungs: Array = field(default_factory=lambda: np.zeros(0))
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether it is a family of the built-in network, and so has a decay among its weights."""
+        return self.decay_index is not None
+
+    @property
     def strengths(self) -> Array:
         """λ at each rung."""
         return self.strength_at(self.rungs)
@@ -48,7 +53,7 @@ class Contender:
     @property
     def decays(self) -> Array:
         """The built-in network's weight decay at each rung."""
-        return 10**self.rungs * (self.decay_index is not None)
+        return 10**self.rungs * self.is_built_in
 
     def restart(self, task: Task, random: np.random.Generator) -> None:
         """Spreads new members over the whole ladder."""
@@ -56,7 +61,7 @@ class Contender:
         self.weights = self.initial(len(self.ladder) * self.folds, task, random)
 
     def zoom(self, rung: int) -> None:
-        """Replaces the ladder by a finer one around a rung, with members copied from the nearest."""
+        """Moves to a finer ladder around a rung, with members copied from the nearest."""
         spacing = np.ptp(self.ladder) / max(len(self.ladder) - 1, 1)
         finer = self.rungs[rung] + spacing * np.linspace(-0.6, 0.6, len(self.ladder))
         # Never copy from a stiffer rung than the best: what it has pruned does not grow back.
@@ -92,7 +97,7 @@ def train_all(contenders: list[Contender], task: Task, course: Course) -> list[A
     """Trains the contenders, and returns the out-of-fold predictions of each."""
     # Small stacks leave cores idle, so the built-in families train side by side. Copies of one
     # Keras network must not be traced at the same time.
-    together = all(contender.decay_index is not None for contender in contenders)
+    together = all(contender.is_built_in for contender in contenders)
     stop = threading.Event()
     with ThreadPoolExecutor(len(contenders) if together else 1) as pool:
         try:
@@ -115,7 +120,15 @@ def built_in(
         initial = functools.partial(built_in_weights, name)
         contenders.append(
             Contender(
-                *(name, order, power, trials, initial, 0.03, _BUILT_IN_LADDER, strength_at, folds),
+                name,
+                order,
+                power,
+                trials,
+                initial,
+                RATE,
+                _BUILT_IN_LADDER,
+                strength_at,
+                folds,
                 decay_index=names.index("fixed_decay"),
             )
         )
@@ -134,9 +147,15 @@ def from_network(
     initial = functools.partial(network_weights, profile)
     return [
         Contender(
-            *("network", order, power),
+            "network",
+            order,
+            power,
             network_trials(profile, len(ladder) * folds, order, power, settings.samples, trims),
-            *(initial, profile.rate, ladder, strength_rule(settings, 0.0), folds),
+            initial,
+            profile.rate,
+            ladder,
+            strength_rule(settings),
+            folds,
         )
         for order, power in dict.fromkeys(penalties if profile.stacks else penalties[:1])
     ]

@@ -21,9 +21,10 @@ ROUNDS = 6
 _PILOTS = 3
 _PILOT_STEPS, _COARSE_STEPS, _FINE_STEPS = 300, 600, 700
 _PILOT_BOUND = 0.1
-_PILOT_FLOOR = 0.5
+_PILOT_FLOOR, _PILOT_CUTOFF = 0.5, 3.5
 _GOOD = 1.1
 _RESAMPLES, _PICKS = 5, 4
+_DOUBT = 2.0
 _LEAST_SHARE = 0.15
 _MOST_FLAGGED = 0.5
 
@@ -127,19 +128,32 @@ class Search:
 
         Doing so under several reweightings of the rows keeps a lucky candidate from taking all.
         """
-        if self.contenders[0].decay_index is None:
+        if not self.contenders[0].is_built_in:
             return [int(self._errors(self._predictions, pilot).argmin())]
-        every = []
+        every, doubts = [], self._doubts()
         for times in self._random.gamma(2, size=(_RESAMPLES, len(self.task.y), 1)):
             picks: list[int] = []
             for count in range(1, _PICKS + 1):
                 means = (self._predictions[picks].sum(0) + self._predictions) / count
-                picks.append(int(self._errors(means, pilot, times).argmin()))
+                doubt = 1 + (doubts[picks].sum() + doubts) / count
+                picks.append(int((self._errors(means, pilot, times) * doubt).argmin()))
             every += picks
         return sorted(every)[1::2]
 
+    def _doubts(self) -> Array:
+        """Returns the share by which each candidate's error is raised for being flexible.
+
+        On few rows, one of many flexible candidates beats the simplest by luck alone.
+        """
+        decades = [-c.rungs + (c.name != "smooth") for c in self.contenders]
+        return _DOUBT * np.concatenate(decades) / self.clean.sum()
+
     def _judge(self, pilot: bool, spare: bool = True) -> float:
-        """Flags rows anew, and returns the share whose flag changed."""
+        """Flags rows anew, and returns the share whose flag changed.
+
+        To `spare` is to judge a row by the good candidate that comes nearest to it. The first round
+        does not, because its candidates have seen every outlier, and some have chased them.
+        """
         picks = self._blend(pilot)
         rungs = [(c, rung) for c in self.contenders for rung in range(len(c.rungs))]
         self.picks = [rungs[pick] for pick in picks]
@@ -157,12 +171,12 @@ class Search:
             y, expected, best = (a[rows, output] for a in (self.task.y, self.expected, nearest))
             judge = Judge.fit(x, y, expected)
             sd = judge.sd(x, expected)
-            flagged = judge.flags(y - best, sd, 3.5 if pilot else np.inf)
+            flagged = judge.flags(y - best, sd, _PILOT_CUTOFF if pilot else np.inf)
             if pilot:
                 centre, scale = self._spread.centre[output], self._spread.scale[output]
-                flagged &= np.abs(y - best) > _PILOT_FLOOR * np.hypot(
-                    scale, (expected - centre) / 2
-                )
+                # The floor rises with the level, because steep growth is hard to extrapolate.
+                floor = _PILOT_FLOOR * np.hypot(scale, (expected - centre) / 2)
+                flagged &= np.abs(y - best) > floor
                 flagged &= ~consensus.agreeing(x, y, y - expected, flagged, scale)
             flagged |= judge.stuck(runs, y - expected, sd)
             ranked = np.argsort(np.where(flagged, -np.abs(y - expected) / sd, 1))
@@ -176,9 +190,8 @@ class Search:
         errors = self._errors(self._predictions)
         picked = [contender for contender, _ in self.picks]
         left = []
-        for contender, own in zip(
-            self.contenders, np.split(errors, len(self.contenders)), strict=True
-        ):
+        by_contender = np.split(errors, len(self.contenders))
+        for contender, own in zip(self.contenders, by_contender, strict=True):
             if picked.count(contender) >= _LEAST_SHARE * len(picked) or own.min() == errors.min():
                 contender.zoom(int(own.argmin()))
                 left.append(contender)

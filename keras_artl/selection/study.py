@@ -25,7 +25,7 @@ _STEPS, _WARM_UP_STEPS = 600, 1500
 
 
 class Study:
-    """Holds what the trials share: the folds, the flagged rows and the trimming share of the score.
+    """What the trials share: the folds, the flagged rows and the trimming share of the score.
 
     These come from one automatic search, the pilot. A score that trimmed as much as the trial
     did would always favour the smallest h, and a trial that trimmed from its first step would lose
@@ -38,7 +38,7 @@ class Study:
         self.problem = problem
 
     def trial(self, problem: Problem, settings: Settings, effort: float) -> tuple[Choice, float]:
-        """Trains the folds under `settings`. Returns where to start the final fit, and the score."""
+        """Trains the folds under `settings`. Returns where the final fit starts, and the score."""
         found = copy.copy(self.pilot)
         effort *= found.effort
         if problem.profile is None:

@@ -1,7 +1,7 @@
 """Trains many members at once, each with its own λ and its own held-out fold."""
 
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -165,7 +165,7 @@ class Trials:
             elapsed = tf.convert_to_tensor(optimizer.iterations)
             step.step(terms, optimizer, x, sampler.draw(x, self._samples, elapsed), pull)
             if xi is not None:
-                due = tf.cast(elapsed, tf.int32) % epoch_steps == 0
+                due = tf.math.floormod(tf.cast(elapsed, tf.int32), epoch_steps) == 0
                 columns = self.stack.size * y.shape[1]
                 tf.cond(due, lambda: xi.refresh(True, columns), lambda: None)
             return [number + 1]
@@ -175,5 +175,5 @@ class Trials:
         return done
 
 
-def _any_rows(tensor: tf.Tensor) -> tf.TensorSpec:
+def _any_rows(tensor: tf.Tensor) -> Any:
     return tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype)

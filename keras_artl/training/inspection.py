@@ -70,10 +70,11 @@ def inspect(
     kinked = kinks(network)
     flat = _piecewise_linear(network, x, random)
     if flat and (order or 1) > 1:
+        cause = kinked[0] if kinked else "it is piecewise linear"
         raise ValueError(
-            f"`order={order}` needs a smooth network, but {(kinked or ['it is piecewise linear'])[0]}"
-            ", so its second derivative is zero and the penalty would be too. Use an activation "
-            "such as 'silu', or pass `order=1`."
+            f"`order={order}` needs a smooth network, but {cause}, so its second derivative is "
+            "zero and the penalty would be zero too. Use an activation such as 'silu', or pass "
+            "`order=1`."
         )
     recurrent = any(isinstance(layer, keras.layers.RNN) for layer in layers)
     small = network.count_params() <= _MOST_STACKED_WEIGHTS
@@ -158,8 +159,8 @@ def _piecewise_linear(network: keras.Layer, x: tf.Tensor, random: np.random.Gene
         with tf.GradientTape() as inner:
             inner.watch(x)
             outputs = function(x)
-        slopes = inner.gradient(outputs, x, unconnected_gradients=tf.UnconnectedGradients.ZERO)
-    curvature = outer.gradient(slopes, x, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+        slopes: Any = inner.gradient(outputs, x, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+    curvature: Any = outer.gradient(slopes, x, unconnected_gradients=tf.UnconnectedGradients.ZERO)
     bends = np.ptp(slopes, axis=0).max() > 1e-4 * np.abs(slopes).max()
     return bool(bends and not np.any(curvature))
 

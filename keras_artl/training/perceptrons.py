@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_artl.arrays import Array
 
+RATE = 0.03
 _FREQUENCIES = (1.0, 10.0)
 
 
@@ -107,7 +108,8 @@ class Perceptrons(keras.Layer):
             return tf.reduce_sum(tf.square(w[name]), -1)
 
         first = squares("hidden0")
-        groups = [squares("smooth") + squares("linear"), first[:, self.family.smooth :] / 4]
+        # The linear path is nearly free, so the stiffest candidate is a line, not a shrunken one.
+        groups = [squares("smooth") + squares("linear") / 25, first[:, self.family.smooth :] / 4]
         if self.family.waves:
             groups.append(squares("waves") / 100)
         deeper = [squares(f"hidden{depth}") for depth in range(1, len(self.family.hidden))]

@@ -99,16 +99,17 @@ class _Errors:
 
     def append(self, batch: tf.Tensor) -> None:
         start = tf.convert_to_tensor(self.rows)
-        end = start + tf.shape(batch)[0]
+        end, outputs = start + tf.shape(batch)[0], tf.shape(batch)[2]
         room = tf.raw_ops.VariableShape(input=self.table.handle)
 
         def grow() -> None:
             held = tf.reshape(
-                tf.convert_to_tensor(self.table)[:start], tf.stack([start, 2, batch.shape[2]])
+                tf.convert_to_tensor(self.table)[:start], tf.stack([start, 2, outputs])
             )
-            self.table.assign(tf.pad(held, [[0, 2 * end - start], [0, 0], [0, 0]]))
+            spare = tf.zeros(tf.stack([2 * end - start, 2, outputs]), tf.float64)
+            self.table.assign(tf.concat([held, spare], 0))
 
-        tf.cond((end > room[0]) | (room[2] != batch.shape[2]), grow, lambda: None)
+        tf.cond((end > room[0]) | (room[2] != outputs), grow, lambda: None)
         replicas.scatter(self.table, tf.range(start, end), batch)
         self.rows.assign(end)
 

@@ -1,0 +1,137 @@
+"""The code in the README, the docs and the examples runs."""
+
+import ast
+import json
+import re
+import runpy
+import sys
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.helpers import ROOT, sensor_frame
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+    return [code for kind, code in found if language in (kind, None)]
+
+
+def run_example(name, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [name, *map(str, arguments)])
+        patch.syspath_prepend(ROOT / "examples")
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+@pytest.fixture(autouse=True)
+def _scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    plt.close("all")
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_blocks_run_and_json_requests_get_their_replies(page):
+    exec("\n".join(blocks(page, "python")), {})
+    messages = [json.loads(text) for text in blocks(page, "json")]
+    for request, reply in zip(messages[::2], messages[1::2], strict=True):
+        served = tf.saved_model.load("serving/pumps/1")
+        inputs = {name: tf.constant(np.array(values)) for name, values in request["inputs"].items()}
+        outputs = served.signatures["serving_default"](**inputs)
+        assert set(outputs) == set(reply["outputs"])
+        for name, values in reply["outputs"].items():
+            np.testing.assert_allclose(outputs[name], values, atol=0.15)
+
+
+def test_the_only_other_blocks_are_the_quickstart_the_tests_and_tf_serving():
+    others = [
+        code.split("&& ")[-1].strip()
+        for page in PAGES
+        for code in blocks(page, None)
+        if code not in blocks(page, "python") + blocks(page, "json")
+    ]
+    assert others[:2] == [".venv/bin/python examples/quickstart.py", ".venv/bin/python -m pytest"]
+    assert others[1] in (ROOT / ".ci" / "run").read_text()
+    assert [command.split()[-1] for command in others[2:]] == ["tensorflow/serving"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_quickstart_beats_squared_loss(capsys, tmp_path):
+    run_example("quickstart.py")
+    plain, ours = map(float, re.findall(r"error (\d+\.\d+)", capsys.readouterr().out))
+    assert ours < plain / 20
+    assert (tmp_path / "quickstart.png").exists()
+
+
+def test_the_sensor_example_finds_the_wrong_readings(capsys):
+    run_example("sensors.py")
+    output = capsys.readouterr().out
+    found, false = map(float, re.search(r"Found (\d+)% .* flagged ([\d.]+)%", output).groups())
+    assert found >= 98
+    assert false < 1
+    reply = json.loads(output.splitlines()[-1])["outputs"]
+    assert reply["lower"][0][0] < 40 + 25 * 0.49 + 3 * np.sin(np.pi / 4) + 4 < reply["upper"][0][0]
+
+
+def test_own_table_fits_a_csv_and_names_a_wrong_target(capsys):
+    frame, _, truth = sensor_frame(150)
+    frame[["a/b", "größe", "=1+1"]].assign(y=truth).to_csv("table.csv", index=False)
+    run_example("own_table.py", "table.csv", "--target", "y")
+    default, own, plain = (
+        float(row.split()[-1]) for row in capsys.readouterr().out.splitlines()[-3:]
+    )
+    assert max(default, own) < plain / 2
+    with pytest.raises(SystemExit):
+        run_example("own_table.py", "table.csv", "--target", "z")
+    assert "no column 'z'" in capsys.readouterr().err
+
+
+def test_the_paper_is_reproduced_in_quick_mode(capsys, tmp_path):
+    table = np.random.default_rng(0).normal(size=(140, 3))
+    np.savetxt("auto_mpg.csv", table, delimiter=",", header="a,b,y")
+    run_example("reproduce_paper.py", "--quick", "--tables", tmp_path)
+    output = capsys.readouterr().out
+    assert (output.count("| whole square |"), output.count("| published |")) == (10, 9)
+    assert "| method | auto_mpg |" in output
+    assert "nan" not in output
+    assert len(list(tmp_path.glob("output/paper/*.png"))) == 6
+
+
+LAYERS = [
+    *("arrays", "limits", "settings", "request", "progress", "datasets", "maths", "data"),
+    *("training", "diagnostics", "selection", "fitted", "export", "storage", "preparation"),
+    *(
+        "state",
+        "callbacks",
+        "fitting",
+        "stateful",
+        "model",
+        "plots",
+        "sklearn",
+        "tuner",
+        "__init__",
+    ),
+]
+
+
+def test_imports_point_down_the_architecture():
+    for file in (ROOT / "keras_artl").rglob("*.py"):
+        own = file.relative_to(ROOT / "keras_artl").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("keras_artl"):
+                for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    assert LAYERS.index(name) <= LAYERS.index(own), f"{file} imports {name}"
