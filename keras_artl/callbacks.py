@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 _WRITERS = (keras.callbacks.BackupAndRestore, keras.callbacks.ModelCheckpoint)
+_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
 
 
 def restore_backup(model: keras.Model, callbacks: list[Any]) -> int | None:
@@ -40,3 +41,18 @@ def assemble(
 def sets_learning_rate(callbacks: list[Any]) -> bool:
     """Says whether a callback dictates the learning rate of each epoch."""
     return any(isinstance(c, keras.callbacks.LearningRateScheduler) for c in callbacks)
+
+
+def watches_batches(callback: Any) -> bool:
+    """Says whether a callback must see every batch. Some have batch hooks that need not run."""
+    kind = type(callback)
+    if kind is keras.callbacks.ProgbarLogger or (
+        kind in _WRITERS and callback.save_freq == "epoch"
+    ):
+        return False
+    if kind is keras.callbacks.TensorBoard and callback.update_freq == "epoch":
+        return False
+    hooks = (
+        (getattr(callback, name), getattr(keras.callbacks.Callback, name)) for name in _BATCH_HOOKS
+    )
+    return any(getattr(own, "__func__", own) is not inherited for own, inherited in hooks)

@@ -147,6 +147,8 @@ class Fitting:
             callbacks=watchers,
             validate=self._validator(fitted, watchers),
             progress=self.progress.part(1),
+            by_batch=any(map(callbacks.watches_batches, request.callbacks)),
+            lockstep=replicas.spans_workers(self.strategy),
         ).run(first, last)
         watchers.on_train_end(logs)
         fitted.current()

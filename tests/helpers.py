@@ -91,7 +91,7 @@ def start_python(code, *arguments, **options):
     return subprocess.Popen(command, **{"cwd": ROOT, **pipes, **options})
 
 
-def finish(process, seconds=300):
+def finish(process, seconds=150):
     try:
         output, errors = process.communicate(timeout=seconds)
     finally:

@@ -23,9 +23,10 @@ class Subclassed(keras.Model):
 
 def test_a_subclassed_network_holds_the_trained_weights(curve):
     own = Subclassed()
-    model = fitted(fixed(own, standardize=False), *curve[:2])
-    assert mse(own(GRID), wave(GRID)) < 3e-3
-    np.testing.assert_allclose(model.predict(GRID)[:, 0], own(GRID), atol=1e-6)
+    model = fitted(fixed(own, standardize=False), 6 * curve.x - 3, curve.y)
+    raw = 6 * GRID - 3
+    assert mse(own(raw), wave(GRID)) < 3e-3
+    np.testing.assert_allclose(model.predict(raw)[:, 0], own(raw), atol=1e-6)
 
 
 def test_several_outputs_on_different_scales_are_trimmed_each_by_itself(curve):

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import keras
 import numpy as np
@@ -16,9 +15,6 @@ from keras_artl.training.loop import SHORT_EPOCH, Layout, Loop
 from keras_artl.training.pacing import Pacer
 
 _REFRESHES = 8
-_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
-# These implement batch hooks that do nothing, or only draw, unless they save by the batch.
-_BY_EPOCH = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
 
 
 def default_batch_size(rows: int) -> int:
@@ -35,7 +31,11 @@ def default_epochs(layout: Layout, trained: bool) -> int:
 
 @dataclass
 class Epochs:
-    """The state of one call to `fit`."""
+    """The state of one call to `fit`.
+
+    With `by_batch`, a callback sees every batch. With `lockstep`, calls are not sized by the clock:
+    workers that cut their loops differently would wait for each other for ever.
+    """
 
     model: keras.Model
     loop: Loop
@@ -47,24 +47,27 @@ class Epochs:
     callbacks: keras.callbacks.CallbackList
     validate: Callable[[int], dict[str, float]] | None
     progress: Callable[[float], None]
+    by_batch: bool
+    lockstep: bool
     _pacer: Pacer = field(default_factory=Pacer)
 
     def run(self, first: int, last: int) -> dict[str, float]:
         """Trains epochs `first` to `last`, unless a callback stops it. Returns the last logs."""
         watching = [c for c in self.callbacks.callbacks if type(c) is not keras.callbacks.History]
-        by_batch = any(_watches_batches(callback) for callback in watching)
+        one_by_one = watching or self.validate or self.lockstep
+        size = SHORT_EPOCH if self.lockstep else None
         steps, epoch = self.layout.steps, first
         self._elapsed = int(tf.convert_to_tensor(self.model.optimizer.iterations)) - first * steps
         self._span = (first * steps, (last - first) * steps)
         logs: dict[str, float] = {}
         while epoch < last and not self.model.stop_training:
             self.callbacks.on_epoch_begin(epoch)
-            if by_batch or steps > SHORT_EPOCH:
-                done = [
-                    self._in_pieces(epoch, self.model.steps_per_execution if by_batch else None)
-                ]
+            if self.by_batch:
+                done = [self._in_pieces(epoch, self.model.steps_per_execution)]
+            elif steps > SHORT_EPOCH:
+                done = [self._in_pieces(epoch, size)]
             else:
-                at_once = 1 if watching or self.validate else max(1, self._pacer.steps // steps)
+                at_once = 1 if one_by_one else max(1, self._pacer.steps // steps)
                 done = self._at_once(epoch, min(at_once, last - epoch))
             for logs in done:
                 if self.validate is not None:
@@ -127,17 +130,3 @@ def divergence(evidence: str) -> FloatingPointError:
         f"Training diverged: {evidence}. Lower the learning rate, or lower `keep` if more rows "
         "are wrong than it trims. The model is as it was before this fit."
     )
-
-
-def _watches_batches(callback: Any) -> bool:
-    kind = type(callback)
-    if kind is keras.callbacks.ProgbarLogger or (
-        kind in _BY_EPOCH and callback.save_freq == "epoch"
-    ):
-        return False
-    if kind is keras.callbacks.TensorBoard and callback.update_freq == "epoch":
-        return False
-    hooks = (
-        (getattr(callback, name), getattr(keras.callbacks.Callback, name)) for name in _BATCH_HOOKS
-    )
-    return any(getattr(own, "__func__", own) is not inherited for own, inherited in hooks)

@@ -43,8 +43,8 @@ class SGSD(keras.optimizers.Optimizer):
         kwargs.setdefault("name", "sgsd")
         super().__init__(learning_rate=float(rate) if isinstance(rate, int) else rate, **kwargs)
         self.adaptive, self.automatic = adaptive, automatic and adaptive
-        # The first step of the annealing, and how many it lasts; none means a constant rate.
-        self._course = self.add_variable((2,), dtype="float32", name="course")
+        # The annealing's first step, length and peak factor. No length means a constant rate.
+        self._course = self.add_variable((3,), dtype="float32", name="course")
 
     def build(self, variables: list[keras.Variable]) -> None:
         """Creates Adam's two moments for each variable."""
@@ -58,7 +58,9 @@ class SGSD(keras.optimizers.Optimizer):
 
     def anneal(self, steps: int, done: int = 0) -> None:
         """Scales the rate by a warm-up and cosine decay over `steps`, of which `done` are past."""
-        self._course.assign([int(tf.convert_to_tensor(self.iterations)) - done + 0.5, steps])
+        first = int(tf.convert_to_tensor(self.iterations)) - done
+        # A short course after a long one peaks lower, or it would undo more than it could mend.
+        self._course.assign([first + 0.5, steps, math.sqrt(steps / max(first + steps, steps, 1))])
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
         """Takes one step on θ."""
@@ -123,8 +125,8 @@ class SGSD(keras.optimizers.Optimizer):
 
     def _adam_step_size(self) -> tf.Tensor:
         step = tf.cast(self.iterations, tf.float32) + 1
-        first, steps = tf.unstack(tf.convert_to_tensor(self._course))
+        first, steps, peak = tf.unstack(tf.convert_to_tensor(self._course))
         progress = tf.minimum((step - first) / steps, 1)
         factor = tf.minimum(progress / _WARM_UP, tf.square(tf.cos(math.pi / 2 * progress)))
-        rate = tf.cast(self.learning_rate, tf.float32) * tf.where(steps > 0, factor, 1)
+        rate = tf.cast(self.learning_rate, tf.float32) * tf.where(steps > 0, peak * factor, 1)
         return rate * tf.sqrt(1 - _BETA_2**step) / (1 - _BETA_1**step)
