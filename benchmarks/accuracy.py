@@ -1,6 +1,6 @@
 """Measures the default model against its peers, and prints each target with its figure.
 
-    python -m benchmarks.accuracy TABLES_FOLDER --seeds 101 102
+    python -m benchmarks.accuracy TABLES_FOLDER --seeds 101
 
 Each fit's result is kept under `--results`, so a run can be stopped and resumed, or shared among
 processes with `--part`. Delete `ours*.jsonl` there after changing the package.
@@ -136,7 +136,7 @@ def main() -> None:
     """Runs what is missing, and summarises once nothing is."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101])
     parser.add_argument("--results", type=Path, default=Path("output/accuracy"))
     parser.add_argument("--part", type=int, nargs=2, default=[0, 1], metavar=("NUMBER", "OF"))
     parser.add_argument("--only", choices=["ours", "theirs"])

@@ -47,11 +47,11 @@ class Fitting:
         state = self.state
         resumed = callbacks.restore_backup(self.model, self.request.callbacks)
         problem = None
-        if not self._recognise():
+        if not (self._recognise() and state.require().record.selection.honours(state.settings)):
             if resumed is not None:
                 raise ValueError(
-                    "The folder of `BackupAndRestore` holds an unfinished fit on other rows. Pass "
-                    "those rows, or delete the folder."
+                    "The folder of `BackupAndRestore` holds an unfinished fit on other rows, or "
+                    "with other settings. Pass the same again, or delete the folder."
                 )
             initial = state.fitted.record.initial if state.fitted else None
             with self.strategy.scope():
@@ -85,10 +85,14 @@ class Fitting:
         """Lets the chief choose the settings, and hands its choice to any other workers."""
         settings, message = self.state.settings, io.BytesIO()
         if self.chief:
-            report = self.progress.part(_SEARCH_SHARE if settings.searches else 0)
+            # Keras's own bars start with the first epoch, so the search then has one to itself.
+            own = Progress(True) if settings.searches and self.request.verbose == 1 else None
+            report = own.part(1) if own else self.progress.part(_SEARCH_SHARE * settings.searches)
             start = replicas.locally(
                 lambda: preparation.start(problem, settings, self.hashes, self.search, report)
             )
+            if own:
+                own.finish({})
             if not replicas.spans_workers(self.strategy):
                 return start
             np.savez(message, allow_pickle=False, **storage.pack(start._asdict()))

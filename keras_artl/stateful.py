@@ -91,9 +91,8 @@ class StatefulModel(keras.Model):
 
     def get_weights(self) -> list[Array]:
         """Returns the network's weights, followed by three arrays that hold ξ."""
-        return [
-            variable.numpy() for variable in self._of_network("weights")
-        ] + self._state.xi.state()
+        weights = [variable.numpy() for variable in self._of_network("weights")]
+        return weights + self._state.xi.state()
 
     def set_weights(self, weights: list[Array]) -> None:
         """Sets what `get_weights` returned."""

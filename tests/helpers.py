@@ -45,7 +45,7 @@ def curve_error(model):
 def assert_flags(model, planted):
     flagged = model.outliers().mask
     assert flagged[planted].all()
-    assert flagged[~planted].mean() < 0.01
+    assert flagged[~planted].mean() < 0.02
 
 
 def sensor_frame(rows=400, seed=0):

@@ -106,6 +106,13 @@ def test_a_model_saved_in_format_1_still_opens():
     assert {block.family for block in model.selection.blocks} == {"smooth", "steps", "waves"}
 
 
+def test_loaded_weights_do_not_override_the_settings_of_the_next_fit(curve, tmp_path):
+    fitted(fixed(network()), *curve[:2], epochs=0).save_weights(tmp_path / "m.weights.h5")
+    model = fixed(network(), strength=0.5)
+    model.load_weights(tmp_path / "m.weights.h5")
+    assert fitted(model, *curve[:2], epochs=0).selection.strength == 0.5
+
+
 def test_a_newer_format_is_refused(automatic, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(storage, "FORMAT_VERSION", 99)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from keras_artl.settings import Settings
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -91,6 +93,16 @@ class Selection:
     def members(self) -> int:
         """How many networks the model averages."""
         return sum(len(block.strengths) for block in self.blocks)
+
+    def honours(self, settings: Settings) -> bool:
+        """Says whether it uses every number that `settings` fixes."""
+        used = {
+            "strength": [strength for block in self.blocks for strength in block.strengths],
+            "keep": self.keeps,
+            "order": [block.order for block in self.blocks],
+            "power": [block.power for block in self.blocks],
+        }
+        return all(getattr(settings, name) in (None, v) for name in used for v in used[name])
 
     def __repr__(self) -> str:
         head = (

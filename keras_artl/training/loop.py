@@ -14,6 +14,7 @@ from keras_artl.training import logs
 from keras_artl.training.trimmed_loss import TrimmedLoss
 
 SHORT_EPOCH = 32
+_MOST_CONSTANTS = 10_000
 
 
 class Batch(NamedTuple):
@@ -68,7 +69,7 @@ class Layout(NamedTuple):
 
 
 class Loop:
-    """The traced loops of one model, for one layout."""
+    """The traced loops of one model, for one set of rows and one layout."""
 
     def __init__(
         self,
@@ -82,6 +83,7 @@ class Loop:
         self.names: list[str] = []
         traced = (lambda f: f) if model.run_eagerly else tf.function(autograph=False)
         self._functions = {f.__name__: traced(f) for f in (self._epochs, self._steps)}
+        self._constants: list[Array] = []
         self._concrete: dict[str, Any] = {}
         self.reset, self.refresh = traced(model.reset_metrics), traced(self._refresh_all)
         self.results = traced(self._results)
@@ -103,6 +105,9 @@ class Loop:
         ]
         if name not in self._concrete:
             function = self._functions[name]
+            if self._layout.whole and int(tf.size(data.x)) <= _MOST_CONSTANTS:
+                # As constants, whatever depends on the data alone is worked out once.
+                self._constants = [tensor.numpy() for tensor in arguments[1:]]
             if not self._model.run_eagerly:
                 specs = [tf.TensorSpec([None, *order.shape[1:]], tf.int32), *arguments[1:]]
                 function = function.get_concrete_function(*specs)
@@ -155,7 +160,7 @@ class Loop:
     def _step(self, rows: tf.Tensor | None, data: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
         layout, real = self._layout, None
         if rows is None or layout.whole:
-            rows = None
+            rows, data = None, tuple(map(tf.constant, self._constants)) or data
         else:
             if layout.steps * layout.width != layout.used:
                 real = tf.cast(rows >= 0, tf.float32)[:, None]
