@@ -8,7 +8,7 @@ from scipy import stats
 
 import keras_artl as artl
 from keras_artl.diagnostics.calibration import Calibration
-from keras_artl.diagnostics.judge import stuck_runs
+from keras_artl.diagnostics.judge import Judge, stuck_runs
 from keras_artl.diagnostics.noise import Noise
 from keras_artl.maths import mixture, robust
 from tests.helpers import GRID, dirty_curve, fitted, fixed
@@ -46,6 +46,12 @@ def test_the_scale_of_y_does_not_depend_on_the_size_of_outliers(size, count):
     assert robust.centre_and_scale(np.where(wrong, size, y)) == robust.centre_and_scale(
         np.where(wrong, 100, y)
     )
+
+
+def test_a_fit_that_misses_every_row_alike_can_still_be_judged():
+    x, y = np.zeros((100, 1)), np.random.default_rng(0).normal(size=100)
+    judge = Judge.fit(x, y, np.where(np.arange(100) < 60, 300.0, -1e5))
+    assert np.isfinite(judge.sd(x, y)).all()
 
 
 def test_only_improbable_runs_are_suspicious():

@@ -7,7 +7,16 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import keras_artl as artl
-from paper.methods import METHODS, Plan, Trial, error, published_artl, show, under_loss
+from paper.methods import (
+    METHODS,
+    Plan,
+    Trial,
+    authors_start,
+    error,
+    published_artl,
+    show,
+    under_loss,
+)
 
 # Mean (sd) of the test MSE on the diagonal, from the authors' slides.
 PUBLISHED = {
@@ -28,6 +37,10 @@ ABLATIONS = {
 }
 PICTURED = ("Neither (squared loss)", "Network, Huber", "ARTL, k = 2", "keras_artl default")
 SIDE = 50
+PLACES = {
+    "diagonal": np.linspace([0, 0], [2 * np.pi] * 2, 100),
+    "whole square": artl.datasets.grid(SIDE),
+}
 
 
 def spread(values: list[float]) -> str:
@@ -36,8 +49,7 @@ def spread(values: list[float]) -> str:
 
 def surfaces(plan: Plan) -> None:
     names = list(artl.datasets.SURFACES)[: 1 if plan.quick else None]
-    square = artl.datasets.grid(SIDE)
-    places = {"diagonal": np.linspace([0, 0], [2 * np.pi] * 2, 100), "whole square": square}
+    square = PLACES["whole square"]
     errors = defaultdict(list)
     figure, axes = plt.subplots(
         len(names), 5, figsize=(12, 2.4 * len(names)), squeeze=False, layout="constrained"
@@ -49,7 +61,7 @@ def surfaces(plan: Plan) -> None:
                 m: fit(Trial(x, y, seed, plan.steps)) for m, fit in (METHODS | ABLATIONS).items()
             }
             for method, predict in fits.items():
-                for place, points in places.items():
+                for place, points in PLACES.items():
                     errors[method, place, name].append(error(predict, points, truth(points)))
         shown = {"Truth": truth, **{method: fits[method] for method in PICTURED}}
         reach = 1.3 * np.abs(truth(square)).max()
@@ -76,11 +88,25 @@ def surfaces(plan: Plan) -> None:
         rows += (
             [[method, "published", *PUBLISHED[method][: len(names)]]] if method in PUBLISHED else []
         )
-        rows += [[method, place, *cells(method, place)] for place in places]
+        rows += [[method, place, *cells(method, place)] for place in PLACES]
     show(["method", "scored on", *names], rows)
     show(
         ["ablation", *names], [[m, *cells(m, "whole square")] for m in (*ABLATIONS, "ARTL, k = 2")]
     )
+
+
+def starting_point(plan: Plan) -> None:
+    names, errors = list(artl.datasets.SURFACES)[: 1 if plan.quick else None], defaultdict(list)
+    for name in names:
+        for seed in plan.trials:
+            x, y, _, truth = artl.datasets.paper_problem(name, seed=seed)
+            model = authors_start(Trial(x, y, seed, plan.steps))
+            for place, points in PLACES.items():
+                errors[place, name].append(error(model, points, truth(points)))
+    rows = [
+        [f"on the {place}", *(spread(errors[place, name]) for name in names)] for place in PLACES
+    ]
+    show(["ARTL, k = 2, from PyTorch's start", *names], rows)
 
 
 def real_data(plan: Plan) -> None:
@@ -91,7 +117,7 @@ def real_data(plan: Plan) -> None:
     errors = defaultdict(list)
     for name in names:
         table = np.loadtxt(plan.tables / f"{name}.csv", delimiter=",", skiprows=1)
-        for seed in plan.trials:
+        for seed in plan.trials[:3]:
             train, test = np.split(
                 np.random.default_rng(seed).permutation(table), [len(table) * 7 // 10]
             )

@@ -84,6 +84,17 @@ def published_artl(trial: Trial, **changes: Any) -> artl.ARTLModel:
     return model
 
 
+def authors_start(trial: Trial) -> artl.ARTLModel:
+    """ARTL with k = 2, from PyTorch's default weights and from ξ = 0."""
+    model, random = published_artl(trial._replace(steps=0)), np.random.default_rng(trial.seed)
+    for layer in model.network.layers:
+        bound = layer.kernel.shape[0] ** -0.5
+        layer.set_weights([random.uniform(-bound, bound, weight.shape) for weight in layer.weights])
+    model.xi.assign(np.zeros(model.xi.shape))
+    model.fit(trial.x, trial.y, batch_size=len(trial.y), epochs=trial.steps, verbose=0)
+    return model
+
+
 def default(trial: Trial) -> Predict:
     model = artl.ARTLModel(seed=trial.seed)
     model.fit(trial.x, trial.y, verbose=0)

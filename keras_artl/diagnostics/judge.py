@@ -59,7 +59,8 @@ class Judge:
             if judge._is_gross(residuals, sd).mean() <= _DIRTY_SHARE:
                 judge = replace(judge, gross_cutoff=_CLEAN_CUTOFF)
             before, clean = clean, ~judge.flags(residuals, sd)
-            if np.mean(before != clean) < 0.002:
+            # A fit that has broken down can leave too few clean rows to learn from.
+            if np.mean(before != clean) < 0.002 or clean.mean() < 0.25:
                 break
         return judge
 
