@@ -1,5 +1,6 @@
 """What a fit used, and the evidence for it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -96,7 +97,7 @@ class Selection:
 
     def honours(self, settings: Settings) -> bool:
         """Says whether it uses every number that `settings` fixes."""
-        used = {
+        used: dict[str, Sequence[float]] = {
             "strength": [strength for block in self.blocks for strength in block.strengths],
             "keep": self.keeps,
             "order": [block.order for block in self.blocks],
