@@ -44,6 +44,7 @@ class ARTLModel(StatefulModel):
         seed: Fixes the folds, the shuffling, the points and the built-in network's weights.
 
     Example:
+        >>> import numpy as np
         >>> x = np.linspace(0, 1, 50)
         >>> y = np.where(np.arange(50) % 10 == 3, -9999, 2 * x)
         >>> model = ARTLModel(strength=0.1, keep=0.9, seed=0)

@@ -122,7 +122,7 @@ def test_corruption_changes_just_the_rows_that_it_marks(kind):
         "two_sided": (np.abs(shifts) >= 3) & (shifts.min() < 0 < shifts.max()),
         "sentinel": dirty[mask] == -9999,
         "stuck": dirty[mask] == np.roll(dirty, 1)[mask],
-        "decimal": np.isclose(np.abs(np.log10(dirty / clean))[mask], 1),
+        "decimal": np.isclose(np.abs(np.log10(np.abs(dirty / clean)))[mask], 1),
     }
     assert holds[kind].all()
 

@@ -83,7 +83,7 @@ def test_files_checkpoints_and_backups_open_in_a_new_process(automatic, on_frame
         with open("found.pickle", "wb") as file:
             pickle.dump(found, file)
         assert "mae" in best.fit(x, y, epochs=1, validation_split=0.3, verbose=0).history
-        assert (best.optimizer.name, best.metrics[2].keep) == ("adam", 0.6)
+        assert (type(best.optimizer), best.metrics[2].keep) == (keras.optimizers.Adam, 0.6)
         assert int(best.optimizer.iterations) > 2
     """,
         tmp_path,
