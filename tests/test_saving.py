@@ -7,7 +7,7 @@ import pytest
 
 import keras_artl as artl
 from keras_artl import storage
-from tests.helpers import GRID, ROOT, fitted, fixed, network, run_python
+from tests.helpers import GRID, ROOT, dirty_curve, fitted, fixed, network, run_python
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -104,6 +104,24 @@ def test_a_model_saved_in_format_1_still_opens():
         for number, values in enumerate(outputs(model, x)):
             np.testing.assert_allclose(values, saved[f"arr_{number}"], rtol=1e-4, atol=1e-5)
     assert {block.family for block in model.selection.blocks} == {"smooth", "steps", "waves"}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("network", {}), ("trainable_xi", {"validation_split": 0.3}), ("built_in", {})],
+)
+def test_every_kind_of_format_1_file_opens_and_resumes(name, options):
+    if name == "built_in":
+        model = artl.ARTLModel(seed=0)
+        model.load_weights(FIXTURES / "format_1_built_in.weights.h5")
+    else:
+        model = keras.saving.load_model(FIXTURES / f"format_1_{name}.keras")
+    with np.load(FIXTURES / f"format_1_{name}.npz") as saved:
+        for number, values in enumerate(outputs(model, GRID)):
+            np.testing.assert_allclose(values, saved[f"arr_{number}"], rtol=1e-4, atol=1e-5)
+        assert int(model.optimizer.iterations) == saved["iterations"]
+        model.fit(*dirty_curve(60)[:2], epochs=3, verbose=0, **options)
+        np.testing.assert_allclose(model.predict(GRID), saved["resumed"], atol=1e-4)
 
 
 def test_loaded_weights_do_not_override_the_settings_of_the_next_fit(curve, tmp_path):
