@@ -11,6 +11,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 from keras_artl.fitted import Fitted
 
 COVERAGE = 0.9
+MARKS, STALE = ("saved_model.pb", "variables/variables.index"), ("fingerprint.pb",)
 
 
 def write(fitted: Fitted, folder: Path) -> None:

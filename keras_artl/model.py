@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import keras
 import tensorflow as tf
 
-from keras_artl import export, fitting, storage
+from keras_artl import export, fitting
 from keras_artl.arrays import Array
 from keras_artl.data.rows import Rows
 from keras_artl.data.samples import Samples, Training, read_features, read_samples, read_training
@@ -14,6 +14,7 @@ from keras_artl.diagnostics.calibration import NEW_ROW_CUTOFF, Calibration
 from keras_artl.diagnostics.report import OutlierReport
 from keras_artl.limits import check_count, check_number
 from keras_artl.request import Request
+from keras_artl.saving import files
 from keras_artl.selection import choose
 from keras_artl.selection.result import Selection
 from keras_artl.settings import Settings
@@ -284,7 +285,7 @@ class ARTLModel(StatefulModel):
         if format != "tf_saved_model":
             raise ValueError(f"`format` must be 'tf_saved_model'. Received: {format!r}.")
         fitted = self._state.require()
-        with storage.staged(filepath) as folder:
+        with files.staged(filepath, export.MARKS, export.STALE) as folder:
             export.write(fitted, folder)
 
     def get_config(self) -> dict[str, Any]:

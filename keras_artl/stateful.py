@@ -8,6 +8,7 @@ import keras
 
 from keras_artl import storage
 from keras_artl.arrays import Array
+from keras_artl.saving import files
 from keras_artl.settings import Settings
 from keras_artl.state import State
 from keras_artl.training import optimizers, stacks
@@ -119,5 +120,5 @@ class StatefulModel(keras.Model):
         if "://" in str(filepath) or (not overwrite and Path(filepath).exists()):
             write(filepath, overwrite=overwrite, **kwargs)
             return
-        with storage.staged(filepath) as path:
+        with files.staged(filepath) as path:
             write(str(path), **kwargs)

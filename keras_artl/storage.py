@@ -1,13 +1,8 @@
-"""The saved form of a fit, and writing files so that a failure leaves the old ones whole."""
+"""The saved form of a fit."""
 
-import contextlib
 import dataclasses
 import json
-import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -95,36 +90,3 @@ def unpack(store: Mapping[str, Any]) -> dict[str, Any]:
 
     contents: dict[str, Any] = restore(manifest["contents"])
     return contents
-
-
-@contextlib.contextmanager
-def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a path beside `path` to write to, and moves the result into place on success."""
-    target = Path(path).absolute()
-    folder = target.resolve().parent
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
-        yield new / target.name
-        for written in sorted(new.iterdir()):
-            place = target.resolve() if written.name == target.name else folder / written.name
-            if written.is_dir() and place.is_dir():
-                _swap_folders(written, place, old)
-            else:
-                if place.is_file():
-                    shutil.copymode(place, written)
-                written.replace(place)
-
-
-def _swap_folders(written: Path, place: Path, old: Path) -> None:
-    """Replaces a folder, keeping the files that someone else put there, such as warm-up data."""
-    for entry in place.iterdir():
-        if not (written / entry.name).exists() and entry.name != "fingerprint.pb":
-            (shutil.copytree if entry.is_dir() else shutil.copy2)(entry, written / entry.name)
-    try:
-        place.rename(old)
-        written.rename(place)
-    finally:
-        if not place.exists():
-            old.rename(place)

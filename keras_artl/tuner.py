@@ -11,13 +11,14 @@ import keras
 import keras_tuner
 import numpy as np
 
-from keras_artl import preparation, storage
+from keras_artl import preparation
 from keras_artl.data.rows import relative_weights
 from keras_artl.data.samples import Samples, Training, read_training
 from keras_artl.fitted import Fitted
 from keras_artl.limits import check_count
 from keras_artl.model import ARTLModel
 from keras_artl.request import Request
+from keras_artl.saving import files
 from keras_artl.selection.choose import Choice, Problem
 from keras_artl.selection.study import Study, trimmed_error
 from keras_artl.settings import Settings
@@ -168,5 +169,5 @@ def _claim(folder: Path, digest: str) -> None:
             f"The directory {str(folder)!r} holds a search on other data, or with other folds. "
             "Give the tuner another `project_name`, or pass it `overwrite=True`."
         )
-    with storage.staged(marker) as path:
+    with files.staged(marker) as path:
         path.write_text(digest)

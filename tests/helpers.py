@@ -108,3 +108,7 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def contents(folder):
+    return {entry: entry.is_file() and entry.read_bytes() for entry in folder.rglob("*")}

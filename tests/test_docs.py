@@ -113,7 +113,16 @@ def test_the_paper_is_reproduced_in_quick_mode(capsys, tmp_path):
 
 LAYERS = [
     *("arrays", "limits", "settings", "request", "progress", "datasets", "maths", "data"),
-    *("training", "diagnostics", "selection", "fitted", "export", "storage", "preparation"),
+    *(
+        "training",
+        "diagnostics",
+        "selection",
+        "fitted",
+        "saving",
+        "export",
+        "storage",
+        "preparation",
+    ),
     *(
         "state",
         "callbacks",

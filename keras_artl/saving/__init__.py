@@ -1,0 +1,1 @@
+"""The saved format, its migrations, safe writes and the export."""
