@@ -107,7 +107,7 @@ def tables(folder: Path) -> Lines:
     yield line(
         f"The same on its worst table, `{problems.TABLES[worst]}`", ours[worst], theirs[worst], "s"
     )
-    with mock.patch.object(step, "step", wraps=step.step) as traced:
+    with mock.patch.object(step, "descend", wraps=step.descend) as traced:
         artl.ARTLModel().fit(splits[-1].x, -splits[-1].y, verbose=0)
     yield (
         "Training steps traced by a new model's default fit of the same shape",

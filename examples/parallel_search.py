@@ -48,7 +48,8 @@ def launch(directory: str, trials: int) -> None:
     tuner = make_tuner(directory, trials)
     completed = sum(trial.status == "COMPLETED" for trial in tuner.oracle.trials.values())
     print(f"{completed} trials completed. Best: {tuner.get_best_hyperparameters()[0].values}")
-    print(tuner.get_best_models(1)[0].outliers())
+    problem = artl.datasets.paper_problem("volcano", seed=0)
+    print(tuner.get_best_models(1)[0].outliers(problem.x, problem.y))
 
 
 if __name__ == "__main__":

@@ -3,18 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import keras
+
 from keras_artl import datasets
 from keras_artl.diagnostics.report import OutlierReport
 from keras_artl.maths.variation import hovr
+from keras_artl.metrics import TrimmedLoss
 from keras_artl.model import ARTLModel
-from keras_artl.selection.result import Selection
-from keras_artl.training.sgsd import SGSD
-from keras_artl.training.trimmed_loss import TrimmedLoss
+from keras_artl.optimizer import SGSD
+from keras_artl.saving.archives import load_model
+from keras_artl.selection import Selection
 
 if TYPE_CHECKING:
     from keras_artl.tuner import ARTLHyperModel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "SGSD",
     "ARTLHyperModel",
@@ -24,7 +27,14 @@ __all__ = [
     "TrimmedLoss",
     "datasets",
     "hovr",
+    "load_model",
 ]
+
+if keras.config.backend() != "tensorflow":
+    raise ImportError(
+        f"keras_artl needs Keras's TensorFlow backend, but Keras is on {keras.config.backend()!r}. "
+        "Set the environment variable KERAS_BACKEND=tensorflow before importing Keras."
+    )
 
 
 def __getattr__(name: str) -> Any:

@@ -1,32 +1,45 @@
 """The outlier-robust regressor."""
 
-import os
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
 
-from keras_artl import export, fitting
 from keras_artl.arrays import Array
-from keras_artl.data.rows import Rows
-from keras_artl.data.samples import Samples, Training, read_features, read_samples, read_training
+from keras_artl.data.identity import Identity
+from keras_artl.data.rows import Batch, Rows
+from keras_artl.data.source import Source, read_features, read_training
+from keras_artl.data.targets import TargetScale
 from keras_artl.diagnostics.calibration import NEW_ROW_CUTOFF, Calibration
 from keras_artl.diagnostics.report import OutlierReport
+from keras_artl.families import learner_for, stacks
+from keras_artl.families.learner import Form
 from keras_artl.limits import check_count, check_number
-from keras_artl.request import Request
-from keras_artl.saving import files
-from keras_artl.selection import choose
-from keras_artl.selection.result import Selection
-from keras_artl.settings import Settings
-from keras_artl.stateful import StatefulModel
+from keras_artl.optimizer import SGSD
+from keras_artl.result import FitResult
+from keras_artl.saving import archives, export, format
+from keras_artl.saving.files import AnyPath
+from keras_artl.search.choose import Choice, Problem, choose
+from keras_artl.selection import Selection
+from keras_artl.settings import FitOptions, Settings, refuse
+from keras_artl.training import callbacks as watching
+from keras_artl.training import optimizers, replicas, step
+from keras_artl.training.epochs import Evaluation, Layout, Training
 from keras_artl.training.logs import Logs
-from keras_artl.training.loop import Batch
-from keras_artl.training.sgsd import SGSD
-from keras_artl.training.trimmed_loss import TrimmedLoss
+from keras_artl.training.progress import Progress
+from keras_artl.training.xi import Xi
+
+# The search hands over trained members, which a full learning rate would scatter.
+_RATE_AFTER_SEARCH = 0.3
 
 
 @keras.saving.register_keras_serializable(package="keras_artl")
-class ARTLModel(StatefulModel):
+class ARTLModel(keras.Model):
     """Regression for targets of which some are wrong. It minimises ½T_h(y − f(x)) + λC_{k,q}(f).
 
     Args:
@@ -42,6 +55,8 @@ class ARTLModel(StatefulModel):
         domain: Ω as (lower, upper) in x's units. By default, the box around the data.
         standardize: Whether to scale x and y inside the model.
         trainable_xi: Whether the optimizer trains ξ like a weight, as the paper's authors do.
+        save_report: Whether saved files and pickles hold the report on the training rows, and ξ.
+            They then hold every training target and index label.
         seed: Fixes the folds, the shuffling, the points and the built-in network's weights.
 
     Example:
@@ -67,34 +82,27 @@ class ARTLModel(StatefulModel):
         domain: Any = None,
         standardize: bool = True,
         trainable_xi: bool = False,
+        save_report: bool = False,
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
-        if network is not None and not isinstance(network, keras.Layer):
-            raise TypeError(f"`network` must be a Keras model or None. Received: {network!r}.")
-        settings = Settings.checked(
-            strength=strength,
-            keep=keep,
-            order=order,
-            power=power,
-            max_keep=max_keep,
-            samples=samples,
-            domain=domain,
-            standardize=standardize,
-            trainable_xi=trainable_xi,
-            seed=seed,
-        )
-        super().__init__(settings, network, name)
-
-    @property
-    def selection(self) -> Selection:
-        """The settings in use, and the scores behind them."""
-        return self._state.require().record.selection
-
-    @property
-    def feature_names(self) -> list[str]:
-        """What the network receives along the last axis."""
-        return self._state.require().record.encoder.names
+        settings = Settings.checked(locals())
+        # float32 even under a mixed-precision policy; `autocast` would round raw float64 inputs.
+        super().__init__(name=name, dtype="float32", autocast=False)
+        # Keras can neither resize nor drop what it tracks, so it tracks only a user's network.
+        self._settings, self._learner, self._given = settings, learner_for(network), network
+        self._result: FitResult | None = None
+        self.history: Any = None
+        self._xi = Xi(settings.trainable_xi)
+        # While training, gives the result as it stands.
+        self._judge: Callable[[], FitResult] | None = None
+        # Rows that a loaded fit may turn out to be of, and so can report on.
+        self._likely_rows: Source | None = None
+        # Between `from_config` and the loading of its weights: the form of the fit, its network.
+        self._awaited = _Awaited(None, network)
+        # The data shapes the model, so `fit` and `load_weights` both have to work before that.
+        self.built = True
+        ARTLModel.compile(self)
 
     def compile(
         self, optimizer: Any = None, loss: Any = None, *, metrics: Any = None, **kwargs: Any
@@ -105,17 +113,13 @@ class ARTLModel(StatefulModel):
                 "`ARTLModel` minimises its own trimmed loss, so `loss` and `loss_weights` would be "
                 f"ignored. Leave them out, or log a loss through `metrics`. Received: {loss!r}."
             )
-        listed = [] if metrics is None else keras.tree.flatten(metrics)
-        trimmed = next((metric for metric in listed if isinstance(metric, TrimmedLoss)), None)
-        others = [metric for metric in listed if metric is not trimmed]
         with self.distribute_strategy.scope():
-            default = optimizer in (None, "sgsd", "SGSD")
-            super().compile(SGSD() if default else optimizer, metrics=others or None, **kwargs)
-            loss_tracker, *compiled = super().metrics
-            compiled = compiled[: bool(others or kwargs.get("weighted_metrics"))]
-            self._state.logs = Logs(loss_tracker, trimmed or TrimmedLoss(), compiled)
-        self._state.compile_arguments = {"optimizer": self.optimizer, "metrics": listed, **kwargs}
-        self._state.forget_traces()
+            logs, self._default_sgsd = Logs(metrics, getattr(self, "_logs", None)), SGSD()
+            chosen = self._default_sgsd if optimizer in (None, "sgsd", "SGSD") else optimizer
+            super().compile(chosen, metrics=logs.given or None, **kwargs)
+        logs.compiled = super().metrics[1:2] if logs.given or kwargs.get("weighted_metrics") else []
+        self._logs: Logs = logs
+        self._rates = optimizers.Rates()
 
     def fit(
         self,
@@ -141,33 +145,147 @@ class ARTLModel(StatefulModel):
 
         Without `epochs` it trains to convergence. `epochs`, `batch_size` and `callbacks` apply to
         the final fit, not to the search. Rows with equal `groups` share a fold of the search. A
-        second fit continues on the same rows, and starts afresh on others.
+        second fit continues on the same rows, and starts afresh on others. Any error leaves the
+        model as it was.
         """
-        _refuse(
-            class_weight=class_weight,
-            steps_per_epoch=steps_per_epoch,
-            validation_steps=validation_steps,
-        )
-        request = Request(
-            batch_size,
-            epochs,
-            verbose,
-            callbacks,
-            shuffle,
-            initial_epoch,
-            validation_batch_size,
-            validation_freq,
-        )
+        options = FitOptions.checked(locals())
         data = read_training(x, y, sample_weight, groups, validation_data, validation_split)
-        return self._fit(data, request)
+        return self._fit(*data, options)
+
+    def _fit(
+        self,
+        source: Source,
+        held_out: Source | None,
+        options: FitOptions,
+        search: Callable[[Problem, Callable[[float], None]], Choice] = choose,
+    ) -> keras.callbacks.History:
+        """Encodes, searches, trains and calibrates. The tuner brings a `search` of its own."""
+        settings, strategy = self._settings, self.distribute_strategy
+        progress = Progress(options.verbose if replicas.is_chief(strategy) else 0)
+        if not self.trainable:
+            raise ValueError("This model is frozen. Set `trainable = True` to fit it.")
+        with self._all_or_nothing() as undo:
+            resumed = watching.restore_backup(self, options.callbacks)
+            earlier, rate = self._result, self._rates.wanted(self.optimizer)
+            continued = earlier and search is choose and earlier.continued(source, settings)
+            if continued:
+                result, rows = continued
+            elif resumed is not None:
+                raise ValueError(
+                    "The folder of `BackupAndRestore` holds an unfinished fit on other rows, or "
+                    "with other settings. Pass the same again, or delete the folder."
+                )
+            else:
+                initial = earlier.initial if earlier else None
+                with strategy.scope():
+                    learner, encoder = self._learner.suit(source, settings, initial)
+                undo.callback(stacks.keep(self.variables))  # The network may be newly built.
+                rows = Rows.of(source, encoder, TargetScale.of(source, settings.standardize))
+                problem = Problem(rows, learner, settings, settings.drawn_seed())
+                choice, identity, rows = _agreed(
+                    strategy, rows, lambda: search(problem, progress.searching)
+                )
+                with strategy.scope():
+                    result = FitResult.starting(choice, rows, identity, learner)
+                optimizers.set_rate(self.optimizer, rate)
+
+            # From here on, callbacks see the new result.
+            validation = result.rows(held_out) if held_out else None
+            self._result, self._judge = result, lambda: result.judged(rows, validation)
+            self._rates = optimizers.Rates(rate)
+            try:
+                logs = self._train(rows, validation, options, resumed, not continued, progress)
+            except KeyboardInterrupt:
+                # As in Keras, Ctrl-C keeps the training so far, unless that would cost another fit.
+                if continued or earlier is None:
+                    self._conclude()
+                    undo.pop_all()
+                raise
+            self._conclude()
+        progress.finish(logs)
+        return self.history
+
+    def _train(
+        self,
+        rows: Rows,
+        validation: Rows | None,
+        options: FitOptions,
+        resumed: int | None,
+        afresh: bool,
+        progress: Progress,
+    ) -> dict[str, float]:
+        """Readies ξ and the optimizer, and runs the epochs. Returns the last logs."""
+        result, xi, strategy = self._fitted(), self._xi, self.distribute_strategy
+        data, lands = result.training_tensors(rows), self._sgsd.lands(xi)
+        with strategy.scope():
+            if afresh or not xi.started:
+                threshold = xi.threshold.numpy() if lands and not afresh else None
+                xi.start(*result.trimming(rows, data), threshold)
+            self.optimizer = optimizers.built_for(self.optimizer, self.trainable_variables, afresh)
+            self._logs.build(len(result.output_names))
+        layout = Layout.of(rows.source, options, strategy.num_replicas_in_sync)
+        usual = layout.epochs(trained=result.selection.rows == layout.used)
+        last = usual if options.epochs is None else options.epochs
+        epochs = range(resumed or options.initial_epoch, last)
+        watchers = watching.for_fit(self, options, self._logs.names, last, layout.steps)
+        self.stop_training = False
+        watchers.on_train_begin()
+        if optimizers.rate_of(self.optimizer) == "auto":
+            peak = self._learner.rate * (_RATE_AFTER_SEARCH if result.selection.candidates else 1)
+            steps = 0 if watching.sets_learning_rate(options.callbacks) else layout.steps
+            self._sgsd.anneal(peak, last * steps, epochs.start * steps)
+        refresh = functools.partial(xi.refresh, lands, xi.values.shape[1])
+        training = result.traces.get(
+            "train",
+            lambda: Training(self, layout, result.encoder.unpack, refresh),
+            *(self.optimizer, self._logs, xi.values),
+            settings=(layout, self.run_eagerly, self.jit_compile, self._sgsd.automatic),
+        )
+        validate = self._validator(validation, options, watchers) if validation else None
+        used, seed = rows.source.used, result.seed if options.shuffle else None
+        logs = training.run(data, used, seed, epochs, watchers, validate, progress.training)
+        if epochs:
+            self.optimizer.finalize_variable_values(self.trainable_variables)
+        watchers.on_train_end(logs)
+        return logs
+
+    def _conclude(self) -> None:
+        """Calibrates on the trained weights, and leaves training."""
+        self._result, self._judge = self._current(), None
+        self._rates = replace(self._rates, left=optimizers.rate_of(self.optimizer))
 
     def train_step(self, data: Batch) -> dict[str, tf.Tensor]:
         """Takes one SGSD step on a batch of standardised, numbered rows."""
-        return self._state.objective(self).train(data, self.optimizer, self.jit_compile)
+        result, logs = self._fitted(), self._logs
+        members, compiled = result.members, step.compiler(self.jit_compile)
+        points = result.sampler(self._settings).draw(self._settings.samples, data.step, data.x)
+        with tf.GradientTape() as tape:
+            mine, regularisers = compiled(members.on_batch)(replicas.share(data.x))
+            # HOVR: k nested tapes at the uniform points.
+            variation = compiled(members.variation)(points)
+            penalty = tf.reduce_sum(result.strengths * variation) + regularisers
+        predictions = replicas.gather(mine, axis=1)
+        residuals = step.by_row(tf.where(data.counted, data.y - predictions, 0.0))
+        shares = tf.tile(data.weights / (data.mean_size * result.form.outputs), [1, members.size])
+
+        # ξ absorbs the residuals of the trimmed rows, and θ is pulled by what it leaves.
+        is_kept, left, xi_gradients = self._sgsd.update_xi(self._xi, data.rows, residuals, shares)
+        pull = step.by_member(2 * shares * left, members.size)
+        variables = result.network.trainable_variables
+        step.descend(self.optimizer, tape, variables, mine, pull, penalty, xi_gradients)
+
+        mean = tf.reduce_mean(predictions, 0)
+        logs.compare(data, mean, result.targets, training=True)
+        trimmed = tf.reduce_sum(shares * tf.square(tf.where(is_kept, residuals, 0.0)))
+        # A NaN prediction would count as trimmed, and divergence would pass unseen.
+        loss = (trimmed / 2 + penalty) / members.size + 0 * tf.reduce_sum(mean)
+        return {"loss": logs.loss(loss), "variation": logs.variation(tf.reduce_mean(variation))}
 
     def test_step(self, data: Batch) -> dict[str, tf.Tensor]:
         """Adds a batch to the metrics, which are exact only once all rows are in."""
-        self._state.objective(self).test(data, self._state.require().members)
+        result = self._fitted()
+        mean = tf.reduce_mean(result.members.at(data.x), 0)
+        self._logs.compare(data, mean, result.targets, training=False)
         return {}
 
     def evaluate(
@@ -182,19 +300,11 @@ class ARTLModel(StatefulModel):
         return_dict: bool = False,
         **kwargs: None,
     ) -> Any:
-        """Returns ½T_h at the model's `keep`, `trimmed_loss`, and any compiled metrics."""
-        _refuse(steps=steps, **kwargs)
-        fitted = self._state.require()
-        size = fitted.chunk if batch_size is None else check_count("batch_size", batch_size, 1)
-        data = Rows.encode(
-            self._read(x, y, sample_weight), fitted.record.encoder, fitted.record.targets
-        )
-        self._compile_if_needed()
-        shown = int(verbose == "auto") or verbose
-        watchers = keras.callbacks.CallbackList(
-            callbacks, False, bool(shown), self, verbose=shown, epochs=1, steps=1
-        )
-        logs = self._state.evaluation(self)(data, size, watchers)
+        """Returns ½T_h at the model's `keep`, `trimmed_loss`, and any further metrics."""
+        refuse(steps=steps, **kwargs)
+        data = self._fitted().read(x, y, sample_weight).tensors()
+        watchers = watching.for_call(self, callbacks, int(verbose == "auto") or verbose)
+        logs = self._evaluate(data, batch_size, watchers)
         return logs if return_dict else list(logs.values())
 
     def predict(
@@ -206,58 +316,71 @@ class ARTLModel(StatefulModel):
         callbacks: Any = None,
     ) -> Array:
         """Returns float64 predictions shaped (rows, outputs), in y's units. It prints nothing."""
-        _refuse(steps=steps)
-        fitted = self._state.require()
+        refuse(steps=steps)
+        result = self._fitted()
         size = None if batch_size is None else check_count("batch_size", batch_size, 1)
-        values = read_features(x, fitted.record.encoder.fields)
+        values = read_features(x, result.encoder.fields)
         if not callbacks:
-            return fitted.predict(values, size)
-        watchers = keras.callbacks.CallbackList(callbacks, model=self, verbose=0, epochs=1, steps=1)
+            return result.predict(values, chunk=size)[0]
+        watchers = watching.for_call(self, callbacks, 0)
         watchers.on_predict_begin()
         watchers.on_predict_batch_begin(0)
-        predictions = fitted.predict(values, size)
+        (predictions,) = result.predict(values, chunk=size)
         watchers.on_predict_batch_end(0, {"outputs": predictions})
         watchers.on_predict_end()
         return predictions
 
-    def predict_on_batch(self, x: Any) -> Array:
-        """Returns `predict(x)`."""
-        return self.predict(x)
-
     def call(self, inputs: Any) -> tf.Tensor:
         """Returns differentiable predictions for raw tensors: one, or a dict of them by column."""
-        fitted = self._state.require()
-        return fitted.serve(fitted.record.encoder.conform(inputs))[0]
+        result = self._fitted()
+        return result.serve(result.encoder.conform(inputs))[0]
 
     def predict_interval(self, x: Any, coverage: float = 0.9) -> tuple[Array, Array]:
         """Returns bounds, shaped like `predict(x)`, that hold a clean observation that often."""
-        fitted = self._state.require()
-        record = fitted.current()
-        if not record.calibrated or record.calibration is None:
+        result = self._current()
+        if not result.calibrated or result.calibration is None:
             raise RuntimeError(
                 "Intervals need residuals of rows that the network has not seen. Call "
                 "`calibrate(x, y)` with such rows, pass `validation_data` or `validation_split` to "
                 "`fit`, or leave `strength` or `keep` automatic."
             )
-        multiples = record.calibration.multiples(check_number("coverage", coverage, 1e-9, 1 - 1e-9))
-        prediction, sd = fitted.predict_with_sd(read_features(x, record.encoder.fields))
+        multiples = result.calibration.multiples(check_number("coverage", coverage, 1e-9, 1 - 1e-9))
+        prediction, sd = result.predict(read_features(x, result.encoder.fields), with_sd=True)
         return prediction - multiples * sd, prediction + multiples * sd
 
     def calibrate(self, x: Any, y: Any = None) -> None:
         """Takes the noise and the interval widths from rows not used in training, dirty or not."""
-        fitted = self._state.require()
-        calibration, record = Calibration.fit(fitted.expect(self._read(x, y))), fitted.current()
-        record.calibration, record.calibrated, fitted.diagnose = calibration, True, None
+        result = self._current()
+        rows = result.read(x, y)
+        calibration = Calibration.fit(rows, result.expect(rows))
+        self._result = replace(result, calibration=calibration, calibrated=True)
 
     def outliers(self, x: Any = None, y: Any = None) -> OutlierReport:
         """Reports on the training rows, or on new ones if given."""
-        fitted = self._state.require()
-        record = fitted.current()
-        assert record.report is not None
-        assert record.calibration is not None
-        if x is None and y is None:
-            return record.report
-        return record.calibration.report(fitted.expect(self._read(x, y)), True, NEW_ROW_CUTOFF)
+        result = self._current()
+        assert result.calibration is not None
+        if x is not None or y is not None:
+            rows = result.read(x, y)
+            return result.calibration.report(rows, result.expect(rows), True, NEW_ROW_CUTOFF)
+        if result.report is not None:
+            return result.report
+        if found := self._likely_rows and result.identity.find(self._likely_rows):
+            rows = result.rows(found[0])
+            return result.calibration.report(rows, result.expect(rows), out_of_sample=False)
+        raise RuntimeError(
+            "This model was loaded from a file that holds no training rows. Pass the rows, as in "
+            "`outliers(x, y)`, or make the model with `save_report=True` before saving it."
+        )
+
+    def predict_on_batch(self, x: Any) -> Array:
+        """Returns `predict(x)`."""
+        return self.predict(x)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        """Returns `evaluate(x, y)`."""
+        return self.evaluate(x, y, None, 0, sample_weight, return_dict=return_dict)
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Refuses: trimming ranks each row among all the others."""
@@ -266,68 +389,279 @@ class ARTLModel(StatefulModel):
             "`keras_artl.hovr` to your loss."
         )
 
-    def test_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
-    ) -> Any:
-        """Returns `evaluate(x, y)`."""
-        return self.evaluate(x, y, None, 0, sample_weight, return_dict=return_dict)
+    @property
+    def selection(self) -> Selection:
+        """The settings in use, and the scores behind them."""
+        return self._fitted().selection
+
+    @property
+    def feature_names(self) -> list[str]:
+        """What the network receives along the last axis."""
+        return self._fitted().encoder.names
+
+    @property
+    def network(self) -> keras.Layer | None:
+        """The network, which works in standardised units. The built-in one exists after `fit`."""
+        return (self._result or self._awaited).network
+
+    @property
+    def xi(self) -> Any:
+        """ξ: a variable shaped (training rows, members × outputs), in standardised units."""
+        return self._xi.values
+
+    # What Keras asks of a model. The answers come from the present result.
+
+    @property  # type: ignore[misc]
+    def layers(self) -> list[keras.Layer]:
+        return [] if self.network is None else [self.network]
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [v for layer in self.layers for v in layer.variables] + self._xi.trained
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return [w for layer in self.layers for w in layer.weights] + self._xi.trained
+
+    @keras.Model.trainable.setter  # type: ignore[attr-defined]
+    def trainable(self, value: bool) -> None:
+        keras.Model.trainable.fset(self, value)  # type: ignore[attr-defined]
+        for part in (*self.layers, *self._xi.trained):
+            part.trainable = value
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        logs = self._logs
+        own = [metric for metric in super().metrics[1:] if metric.name != "compile_metrics"]
+        return [logs.loss, logs.variation, logs.trimmed, *logs.compiled, *own]
+
+    @property
+    def metrics_names(self) -> list[str]:
+        """The names of what `evaluate` returns."""
+        groups = (getattr(m, "metrics", [m]) for m in self._test_metrics())
+        return [metric.name for group in groups for metric in group]
+
+    def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
+        form = self._form() or self._fitted().form
+        return keras.KerasTensor((keras.tree.flatten(inputs)[0].shape[0], form.outputs), "float64")
+
+    def get_weights(self) -> list[Array]:
+        """Returns the network's weights, followed by three arrays that hold ξ."""
+        return [w for layer in self.layers for w in layer.get_weights()] + self._xi.state()
+
+    def set_weights(self, weights: list[Array]) -> None:
+        """Sets what `get_weights` returned."""
+        variables = [w for layer in self.layers for w in layer.weights]
+        if len(weights) != len(variables) + 3:
+            raise ValueError(
+                f"`weights` must be the {len(variables) + 3} arrays of `get_weights`. Received: "
+                f"{len(weights)}. To move a fit to another model, use `save_weights`."
+            )
+        stacks.assign(variables, weights[:-3])
+        self._xi.restore(*weights[-3:])
+
+    # Saving.
 
     def export(
         self,
-        filepath: str | os.PathLike[str],
+        filepath: AnyPath,
         format: str = "tf_saved_model",
         verbose: Any = None,
         input_signature: None = None,
         **kwargs: None,
     ) -> None:
         """Writes a SavedModel for TF Serving to a local folder. It prints nothing."""
-        _refuse(input_signature=input_signature, **kwargs)
+        refuse(input_signature=input_signature, **kwargs)
         if format != "tf_saved_model":
             raise ValueError(f"`format` must be 'tf_saved_model'. Received: {format!r}.")
-        fitted = self._state.require()
-        with files.staged(filepath, export.MARKS, export.STALE) as folder:
-            export.write(fitted, folder)
+        export.write(self._current(), filepath)
+
+    def save(
+        self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
+    ) -> None:
+        """Saves a `.keras` file. If that fails, the previous file stays whole."""
+        archives.save(functools.partial(super().save, **kwargs), filepath, overwrite, zipped)
+
+    def save_weights(
+        self, filepath: Any, overwrite: bool = True, max_shard_size: None = None
+    ) -> None:
+        """Saves the whole fit but for the constructor's arguments, as safely as `save`."""
+        if max_shard_size is not None:
+            raise ValueError("A fit is saved as one file, so leave `max_shard_size` out.")
+        archives.save_weights(super().save_weights, filepath, overwrite)
+
+    def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
+        """Takes the fit in a file. If that fails, the model stays as it was."""
+        archives.check(filepath)
+        with self._all_or_nothing():
+            super().load_weights(filepath, skip_mismatch, **kwargs)
+
+    def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
+        """Stores all but a user's network, which Keras stores."""
+        contents: dict[str, Any] = {"fit": None}
+        if self._result is not None:
+            result, with_rows = self._current(), self._settings.save_report
+            given = self._rates.given if self._judge else self._rates.wanted(self.optimizer)
+            contents = {
+                "fit": result if with_rows else format.without_rows(result),
+                "network": {k: v.numpy() for k, v in self._learner.stored(result.network).items()},
+                "xi": self._xi.state() if with_rows else self._xi.outline(),
+                "optimizer": optimizers.state(self.optimizer, with_rows),
+                "rates": optimizers.Rates(given, optimizers.rate_of(self.optimizer)),
+            }
+        for name, array in format.pack(contents).items():
+            store[name] = array
+
+    def load_own_variables(self, store: Mapping[str, Any]) -> None:
+        """Rebuilds the saved fit. Keras then loads a user's network."""
+        contents = format.unpack(store)
+        if (saved := contents["fit"]) is None:
+            return
+        with self.distribute_strategy.scope():
+            if self._judge is None:
+                result = saved.assembled(self._learner, self.network)
+                initial = self._learner.matched(
+                    saved.initial, contents.get("trainable_first", False)
+                )
+                self._result = replace(result, initial=initial)
+            elif not self._fitted().same_as(saved):
+                raise ValueError("During training, only checkpoints of that fit can be loaded.")
+            for name, variable in self._learner.stored(self._fitted().network).items():
+                variable.assign(contents["network"][name])
+            if self._judge is None or contents["xi"][-1].size:
+                self._xi.restore(*contents["xi"])
+            if not self.trainable:
+                self.trainable = False
+            elif contents["optimizer"]:
+                self.optimizer = optimizers.built_for(
+                    self.optimizer, self.trainable_variables, False
+                )
+                optimizers.restore(self.optimizer, contents["optimizer"], contents["rates"])
+                self._rates = contents["rates"]
+
+    def __dir__(self) -> list[str]:
+        # Keras also saves every layer and optimizer that `dir` lists, by class name and in full.
+        hidden = {
+            "optimizer",
+            "_sgsd",
+            "_default_sgsd",
+            *(() if self._given else ("layers", "network")),
+        }
+        return [name for name in super().__dir__() if name not in hidden]
 
     def get_config(self) -> dict[str, Any]:
-        """Returns the constructor's arguments."""
-        network = keras.saving.serialize_keras_object(self._state.given)
-        return {"name": self.name, "network": network, **self._state.settings.config()}
+        """Returns the constructor's arguments, and what a model around this one must know early."""
+        network, form = keras.saving.serialize_keras_object(self._given), self._form()
+        state = {"trainable": self.trainable, "form": form and dataclasses.asdict(form)}
+        return {"name": self.name, "network": network, **self._settings.config(), **state}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ARTLModel":
-        """Makes a model from `get_config`."""
+        """Makes an unfitted model from `get_config`."""
         network = keras.saving.deserialize_keras_object(config["network"], custom_objects)
-        return cls(**{**config, "network": network})
+        arguments = {**config, "network": network}
+        described, trainable = arguments.pop("form", None), arguments.pop("trainable", True)
+        model = cls(**arguments)
+        if form := described and Form(**described):
+            model._awaited = _Awaited(form, network or model._learner.assemble(form, None)[0])
+        if not trainable:
+            model.trainable = False
+        return model
 
     def get_compile_config(self) -> Any:
         """Returns the arguments of `compile`."""
-        return keras.saving.serialize_keras_object(self._state.compile_arguments)
+        own = {"optimizer": self.optimizer, "metrics": [self._logs.trimmed, *self._logs.given]}
+        return {**super().get_compile_config(), **keras.saving.serialize_keras_object(own)}
 
     def compile_from_config(self, config: Any) -> None:
         """Compiles from `get_compile_config`."""
         if config:
             self.compile(**keras.saving.deserialize_keras_object(config))
 
+    def _fitted(self) -> FitResult:
+        if self._result is None:
+            raise RuntimeError("This model has not been fitted. Call `fit(x, y)` first.")
+        return self._result
+
+    def _current(self) -> FitResult:
+        """Returns the result, with a report that fits the weights even during training."""
+        return self._judge() if self._judge else self._fitted()
+
+    def _form(self) -> Form | None:
+        return (self._result or self._awaited).form
+
     @property
-    def metrics(self) -> list[keras.Metric]:
-        """`loss`, `variation`, `trimmed_loss` and the compiled metrics."""
-        self._compile_if_needed()
-        return self._state.logs.metrics
+    def _sgsd(self) -> SGSD:
+        """What moves ξ. Beside another optimizer, that is a default SGSD."""
+        own = optimizers.inner(self.optimizer)
+        return own if isinstance(own, SGSD) else self._default_sgsd
 
-    def _fit(self, data: Training, request: Request, search: Any = choose.search) -> Any:
-        """Fits data that has been read. The tuner passes its own `search`."""
-        self._compile_if_needed()
-        return fitting.Fitting(self, self._state, request, data, search).run()
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[contextlib.ExitStack]:
+        """Puts the result, the weights, ξ and the optimizer back if the block raises."""
+        earlier = self._result, self._judge, self._rates, self.history
+        restore_optimizer = optimizers.keep(self.optimizer)
 
-    def _read(self, x: Any, y: Any, sample_weight: Any = None) -> Samples:
-        record = self._state.require().record
-        return read_samples(x, y, sample_weight, None, record.encoder.fields, record.output_names)
+        def restore() -> None:
+            self._result, self._judge, self._rates, self.history = earlier
+            with self.distribute_strategy.scope():
+                self.optimizer = restore_optimizer()
+
+        with contextlib.ExitStack() as undo:
+            for callback in (restore, self._xi.keep(), stacks.keep(self.variables)):
+                undo.callback(callback)
+            yield undo
+            undo.pop_all()
+
+    def _test_metrics(self) -> list[keras.Metric]:
+        logs = self._logs
+        return [logs.held_out, *(m for m in self.metrics if m not in (logs.loss, logs.variation))]
+
+    def _evaluate(
+        self, data: list[tf.Tensor], size: int | None, watchers: keras.callbacks.CallbackList
+    ) -> dict[str, float]:
+        result = self._fitted()
+        size = result.encoder.chunk if size is None else check_count("batch_size", size, 1)
+        self._logs.held_out.keep = result.selection.keep
+        with self.distribute_strategy.scope():
+            self._logs.build(len(result.output_names))
+        evaluation = result.traces.get(
+            "evaluate",
+            lambda: Evaluation(self, self._test_metrics(), result.encoder.unpack),
+            self._logs,
+            settings=self.run_eagerly,
+        )
+        return evaluation(data, size, watchers)
+
+    def _validator(
+        self, rows: Rows, options: FitOptions, watchers: keras.callbacks.CallbackList
+    ) -> Callable[[int], dict[str, float]]:
+        data = rows.tensors()
+
+        def validate(epoch: int) -> dict[str, float]:
+            due = options.validates(epoch)
+            logs = self._evaluate(data, options.validation_batch_size, watchers) if due else {}
+            return {f"val_{name}": value for name, value in logs.items()}
+
+        return validate
 
 
-def _refuse(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(
-                f"`ARTLModel` does not take `{name}`: it reads all the rows it is given, and finds "
-                f"their shapes from the data. Received: {name}={value!r}."
-            )
+@dataclasses.dataclass(frozen=True)
+class _Awaited:
+    form: Form | None
+    network: keras.Layer | None
+
+
+def _agreed(
+    strategy: tf.distribute.Strategy, rows: Rows, search: Callable[[], Choice]
+) -> tuple[Choice, Identity, Rows]:
+    """Lets the chief search, and hands its choice and its order of rows to any other workers."""
+    message: dict[str, Any] = {}
+    if replicas.is_chief(strategy):
+        message = {"choice": replicas.locally(search), "identity": Identity.of(rows.source)}
+    if replicas.spans_workers(strategy):
+        message = format.unpack(replicas.from_chief(strategy, message and format.pack(message)))
+        if (found := message["identity"].find(rows.source)) is None:
+            raise ValueError("Every worker must pass the same rows to `fit`.")
+        rows = Rows.of(found[0], rows.encoder, rows.targets)
+    return message["choice"], message["identity"], replace(rows, targets=message["choice"].targets)

@@ -40,14 +40,14 @@ def fit(
         output: Which output to show.
         ax: Where to draw.
     """
-    fitted = model._state.require()
-    known = fitted.record.encoder.fields
+    result = model._current()
+    known = result.encoder.fields
     table = _by_column(known, fields.match(known, columns.read(x, "x")))
     shown = _shown(list(table), features)
     if any(table[name].dtype == object for name in shown):
         raise ValueError(f"`features` must be numbers or dates. Received: {shown}.")
-    report, training = model.outliers(x, y), model.outliers()
-    if np.array_equal(report.observed, training.observed, equal_nan=True):
+    report, training = model.outliers(x, y), result.report
+    if training and np.array_equal(report.observed, training.observed, equal_nan=True):
         report = training
     observed, flags = report.observed[:, output], report.flags[:, output]
     spans = [_span(table[name]) for name in shown]
@@ -65,8 +65,7 @@ def fit(
     axes = [placed(name, values) for name, values in zip(shown, axes, strict=True)]
     ax, target = _axes(ax), _text(report.output_names[output])
     if len(shown) == 1:
-        calibration = fitted.record.calibration
-        if fitted.record.calibrated and calibration is not None and calibration.covers(0.9):
+        if result.has_intervals:
             lower, upper = (bound[:, output] for bound in model.predict_interval(grid))
             ax.fill_between(axes[0], lower, upper, alpha=0.2, linewidth=0, label="90% interval")
         ax.plot(axes[0], surface, linewidth=2, label="fit", zorder=3)

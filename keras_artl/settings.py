@@ -1,8 +1,10 @@
-"""The arguments of `ARTLModel`, checked."""
+"""The arguments of `ARTLModel` and of its `fit`, checked once."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_artl.limits import MAX_ORDER, check_count, check_number
@@ -21,11 +23,13 @@ class Settings:
     domain: list[Any] | None = None
     standardize: bool = True
     trainable_xi: bool = False
+    save_report: bool = False
     seed: int | None = None
 
     @classmethod
-    def checked(cls, **given: Any) -> "Settings":
-        """Returns the settings, or says which argument is wrong."""
+    def checked(cls, arguments: Mapping[str, Any]) -> "Settings":
+        """Picks the settings out of a call's arguments, or says which is wrong."""
+        given = {field.name: arguments[field.name] for field in fields(cls)}
         fixed = {k: v for k, v in given.items() if not (isinstance(v, str) and v == "auto")}
         for name, low, high in (("strength", 0, np.inf), ("keep", 0.5, 1), ("power", 1, np.inf)):
             if name in fixed:
@@ -34,7 +38,7 @@ class Settings:
         for name, high in (("order", MAX_ORDER), ("samples", 100_000)):
             if name in fixed:
                 fixed[name] = check_count(name, fixed[name], 1, high)
-        for name in ("standardize", "trainable_xi"):
+        for name in ("standardize", "trainable_xi", "save_report"):
             if not isinstance(given[name], bool | np.bool_):
                 raise ValueError(f"`{name}` must be True or False. Received: {given[name]!r}.")
             fixed[name] = bool(given[name])
@@ -49,10 +53,64 @@ class Settings:
         """Whether `fit` cross-validates anything."""
         return self.strength is None or self.keep is None
 
+    def drawn_seed(self) -> int:
+        """Returns the seed. Without one, `keras.utils.set_random_seed` decides, through NumPy."""
+        return np.random.randint(2**31) if self.seed is None else self.seed  # noqa: NPY002
+
     def config(self) -> dict[str, Any]:
         """Returns the arguments as the user would write them."""
         automatic = ("strength", "keep", "order", "power")
         return {k: "auto" if v is None and k in automatic else v for k, v in vars(self).items()}
+
+
+@dataclass
+class FitOptions:
+    """The arguments of `fit` that are not data. Each means what it means in Keras."""
+
+    batch_size: int | None = None
+    epochs: int | None = None
+    verbose: Any = "auto"
+    callbacks: Any = None
+    shuffle: bool = True
+    initial_epoch: int = 0
+    validation_batch_size: int | None = None
+    validation_freq: Any = 1
+
+    @classmethod
+    def checked(cls, arguments: Mapping[str, Any]) -> "FitOptions":
+        """Picks the options out of a call's arguments, or says which is wrong."""
+        refuse(**{k: arguments[k] for k in ("class_weight", "steps_per_epoch", "validation_steps")})
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
+
+    def __post_init__(self) -> None:
+        self.callbacks = keras.tree.flatten(self.callbacks) if self.callbacks else []
+        if any(isinstance(c, type) or not hasattr(c, "set_model") for c in self.callbacks):
+            raise TypeError(
+                "`callbacks` must be Keras callbacks, such as `EarlyStopping()` with its brackets. "
+                f"Received: {self.callbacks}."
+            )
+        for name, least in (("batch_size", 1), ("validation_batch_size", 1), ("epochs", 0)):
+            if getattr(self, name) is not None:
+                setattr(self, name, check_count(name, getattr(self, name), least))
+        self.initial_epoch = check_count("initial_epoch", self.initial_epoch, 0)
+        if not isinstance(self.validation_freq, list):
+            check_count("validation_freq", self.validation_freq, 1)
+
+    def validates(self, epoch: int) -> bool:
+        """Says whether validation follows this epoch, counted from zero."""
+        if isinstance(self.validation_freq, list):
+            return epoch + 1 in self.validation_freq
+        return bool((epoch + 1) % self.validation_freq == 0)
+
+
+def refuse(**arguments: object) -> None:
+    """Refuses those of Keras's arguments that would otherwise be ignored."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(
+                f"`ARTLModel` does not take `{name}`: it reads all the rows it is given, and finds "
+                f"their shapes from the data. Received: {name}={value!r}."
+            )
 
 
 def _corners(domain: Any) -> list[Any]:

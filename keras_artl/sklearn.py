@@ -1,6 +1,9 @@
 """The scikit-learn front end."""
 
+import contextlib
 import copy
+import random
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -11,6 +14,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from keras_artl.arrays import Array
+from keras_artl.families import inspection
 from keras_artl.model import ARTLModel
 
 
@@ -20,7 +24,7 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
     Args:
         network: A Keras network, which is copied at each `fit`, or `None` for the built-in one.
         epochs: As in `ARTLModel.fit`, like `batch_size` and `verbose`.
-        random_state: Gives the model's `seed`.
+        random_state: Gives the model's `seed`, and the first weights of a network not yet built.
 
     The other arguments are those of `ARTLModel`.
 
@@ -40,6 +44,7 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         samples: int = 16,
         domain: Any = None,
         standardize: bool = True,
+        save_report: bool = False,
         epochs: int | None = None,
         batch_size: int | None = None,
         verbose: Any = 0,
@@ -53,6 +58,7 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         self.samples = samples
         self.domain = domain
         self.standardize = standardize
+        self.save_report = save_report
         self.epochs = epochs
         self.batch_size = batch_size
         self.verbose = verbose
@@ -62,12 +68,14 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         """Fits a new model."""
         if y is None:
             raise ValueError("ARTLRegressor requires y to be passed, but the target y is None.")
-        settings = copy.deepcopy(self.get_params(deep=False))
+        settings = self.get_params(deep=False)
         options = {name: settings.pop(name) for name in ("epochs", "batch_size", "verbose")}
-        del settings["random_state"]
-        model = ARTLModel(**settings, seed=check_random_state(self.random_state).randint(2**31))
+        seed = check_random_state(copy.deepcopy(settings.pop("random_state"))).randint(2**31)
         features = self._checked(X, reset=True)
-        model.fit(features, y, sample_weight=sample_weight, groups=groups, **options)
+        with _seeded(seed):
+            network = copy.deepcopy(_portable(settings.pop("network")))
+            model = ARTLModel(network, **settings, seed=seed)
+            model.fit(features, y, sample_weight=sample_weight, groups=groups, **options)
         self.model_, self.outliers_ = model, model.outliers().mask
         self._flat = np.asarray(y).ndim == 1
         return self
@@ -77,6 +85,18 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         check_is_fitted(self, "model_")
         predictions = self.model_.predict(self._checked(X, reset=False))
         return predictions[:, 0] if self._flat else predictions
+
+    def __sklearn_clone__(self) -> "ARTLRegressor":
+        # `fit` copies the network, so clones can share it.
+        settings = self.get_params(deep=False)
+        return type(self)(settings.pop("network"), **copy.deepcopy(settings))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: _portable(value) for name, value in super().__getstate__().items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of format 1 lack `save_report`.
+        super().__setstate__({"save_report": False, **state})
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -89,3 +109,35 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         if is_into_dataframe(X):
             return validate_data(self, X, skip_check_array=True) if reset else X
         return validate_data(self, X, reset=reset, ensure_all_finite="allow-nan", allow_nd=True)
+
+
+class _Portable:
+    """Copies and unpickles as a Keras object does, though its classes be unregistered."""
+
+    def __init__(self, layer: keras.Layer) -> None:
+        self.layer = layer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kinds = {type(layer) for layer in inspection.layers_in(self.layer)}
+        own = {k.__name__: k for k in kinds if not k.__module__.startswith("keras.")}
+        return _revived, (own, *self.layer.__reduce__())
+
+
+def _portable(value: Any) -> Any:
+    return _Portable(value) if isinstance(value, keras.Layer) else value
+
+
+def _revived(classes: dict[str, type], function: Any, arguments: tuple[Any, ...]) -> Any:
+    with keras.saving.CustomObjectScope(classes):
+        return function(*arguments)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Keras seeds its initialisers and dropout from Python's global generator."""
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)

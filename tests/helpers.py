@@ -2,6 +2,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ def curve_error(model):
 def assert_flags(model, planted):
     flagged = model.outliers().mask
     assert flagged[planted].all()
-    assert flagged[~planted].mean() < 0.02
+    assert flagged[~planted].mean() < 0.01
 
 
 def sensor_frame(rows=400, seed=0):
@@ -98,6 +99,15 @@ def finish(process, seconds=150):
         process.kill()
     assert process.returncode == 0, errors[-4000:]
     return output
+
+
+def read_line(process, seconds):
+    timer = threading.Timer(seconds, process.kill)
+    timer.start()
+    try:
+        return process.stdout.readline()
+    finally:
+        timer.cancel()
 
 
 def run_python(code, *arguments, **options):

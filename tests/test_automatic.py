@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import keras_artl as artl
-from keras_artl.selection import trials
-from keras_artl.selection.folds import assign_folds
+from keras_artl.search import trials
+from keras_artl.search.folds import assign_folds
 from tests.helpers import GRID, assert_flags, curve_error, dirty_curve, fitted, mse, wave
 
 
@@ -128,7 +128,7 @@ def test_growing_noise_gets_local_flags_and_local_intervals():
 def test_ten_rows_and_more_features_give_a_sane_fit():
     x = np.random.default_rng(0).normal(size=(210, 15))
     y = 5 + 2 * x[:, 0]
-    assert mse(default(x[:10], y[:10]).predict(x[10:]), y[10:]) < 1.5 * y.var()
+    assert mse(default(x[:10], y[:10]).predict(x[10:]), y[10:]) < 0.5 * y.var()
 
 
 @pytest.mark.parametrize("given", [{"strength": 1e-4, "order": 3, "power": 1.5}, {"keep": 0.8}])
@@ -139,7 +139,7 @@ def test_what_is_fixed_stays_fixed(curve, given):
 
 
 def test_large_data_is_searched_on_a_sample_and_every_row_is_judged(monkeypatch):
-    monkeypatch.setattr("keras_artl.diagnostics.calibration.MOST_ROWS", 2000)
+    monkeypatch.setattr("keras_artl.data.rows.MOST_SAMPLED", 2000)
     x, y, planted = dirty_curve(6000, kind="sentinel")
     model = default(tf.constant(x), y, epochs=20)
     assert model.selection.rows < 2100

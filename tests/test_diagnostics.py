@@ -1,3 +1,6 @@
+import pickle
+
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,7 +14,7 @@ from keras_artl.diagnostics.calibration import Calibration
 from keras_artl.diagnostics.judge import Judge, stuck_runs
 from keras_artl.diagnostics.noise import Noise
 from keras_artl.maths import mixture, robust
-from tests.helpers import GRID, dirty_curve, fitted, fixed
+from tests.helpers import GRID, curve_error, dirty_curve, fitted, fixed
 
 
 def test_the_noise_model_recovers_a_known_sd_and_ignores_other_features():
@@ -67,7 +70,8 @@ def test_only_improbable_runs_are_suspicious():
 def test_a_conformal_bound_is_the_least_that_covers_an_exchangeable_score(rows, coverage):
     scores = np.arange(rows + 1.0)
     bounds = [
-        Calibration([], [np.delete(scores, n)]).multiples(coverage)[0] for n in range(rows + 1)
+        Calibration([], [np.delete(scores, n)], [np.arange(rows) + 1]).multiples(coverage)[0]
+        for n in range(rows + 1)
     ]
     assert coverage - 1e-9 <= np.mean(scores <= bounds) < coverage + 1 / (rows + 1)
 
@@ -101,7 +105,7 @@ def test_the_report_keeps_the_index_and_the_output_names_through_a_file(tmp_path
     days = pd.date_range("2026-03-25", periods=10, tz="Europe/Berlin")
     index = pd.MultiIndex.from_product([["=1+1", "b"], days], names=["site", None])
     y = pd.DataFrame({"u": np.arange(20.0), "a/b": np.r_[1e6, np.arange(1, 20.0)]}, index)
-    fitted(fixed(strength=1.0), np.arange(20), y).save_weights(tmp_path / "m.weights.h5")
+    fitted(fixed(save_report=True), np.arange(20), y).save_weights(tmp_path / "m.weights.h5")
     model = fixed()
     model.load_weights(tmp_path / "m.weights.h5")
     table = model.outliers().to_frame()
@@ -135,3 +139,24 @@ def test_the_papers_problems_are_as_published():
     assert (x.shape, x.max(), outliers.sum()) == ((100, 2), 2 * np.pi, 3)
     assert y[outliers] == pytest.approx(5, abs=0.1)
     assert np.std((y - truth(x))[~outliers]) == pytest.approx(0.2, rel=0.2)
+
+
+def test_the_report_and_the_intervals_follow_training_after_a_search(automatic, curve):
+    test = dirty_curve(3000, 0, seed=2)
+    model = pickle.loads(pickle.dumps(automatic))
+    model.compile(keras.optimizers.Adam(0.05))
+    model.fit(*curve[:2], epochs=2, verbose=0)
+    assert curve_error(model) > 30 * curve_error(automatic)
+    np.testing.assert_allclose(model.outliers().expected, model.predict(curve.x), atol=1e-5)
+    lower, upper = model.predict_interval(test.x)
+    assert 0.84 < np.mean((lower[:, 0] < test.y) & (test.y < upper[:, 0])) < 0.96
+
+
+@given(st.integers(0, 20), st.floats(0.05, 0.99))
+def test_binning_widens_a_bound_by_at_most_two_per_cent_and_only_once(seed, coverage):
+    scores = np.sort(np.abs(np.random.default_rng(seed).standard_t(3, 300)))
+    exact = Calibration([], [scores], [np.arange(300) + 1])
+    binned = exact.binned()
+    assert 1 - 1e-6 <= (binned.multiples(coverage) / exact.multiples(coverage))[0] <= 1.02
+    assert binned.multiples(0.9) == exact.multiples(0.9)
+    np.testing.assert_allclose(binned.binned().bounds, binned.bounds)

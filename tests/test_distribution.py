@@ -81,7 +81,9 @@ WORKER = """
 
     epochs = []
     backup = keras.callbacks.BackupAndRestore(sys.argv[1])
-    resumed = fit_case(strategy, 33, [backup, keras.callbacks.LambdaCallback(on_epoch_begin=watch)])
+    callbacks = [backup, keras.callbacks.LambdaCallback(on_epoch_begin=watch)]
+    # Under the theorem's rule ξ has a history of its own, which only `save_report` keeps.
+    resumed = fit_case(strategy, 33, callbacks, save_report=True)
     print(json.dumps([epochs, resumed, fit_automatic(strategy, None)]))
 """
 

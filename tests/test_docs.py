@@ -111,36 +111,25 @@ def test_the_paper_is_reproduced_in_quick_mode(capsys, tmp_path):
     assert len(list(tmp_path.glob("output/paper/*.png"))) == 6
 
 
-LAYERS = [
-    *("arrays", "limits", "settings", "request", "progress", "datasets", "maths", "data"),
-    *(
-        "training",
-        "diagnostics",
-        "selection",
-        "fitted",
-        "saving",
-        "export",
-        "storage",
-        "preparation",
-    ),
-    *(
-        "state",
-        "callbacks",
-        "fitting",
-        "stateful",
-        "model",
-        "plots",
-        "sklearn",
-        "tuner",
-        "__init__",
-    ),
-]
+LAYERS = """
+    arrays limits settings selection datasets maths data families training
+    diagnostics search result saving model plots sklearn tuner __init__
+""".split()  # noqa: SIM905
 
 
 def test_imports_point_down_the_architecture():
+    def level(name):
+        return LAYERS.index("training" if name in ("optimizer", "metrics") else name)
+
     for file in (ROOT / "keras_artl").rglob("*.py"):
         own = file.relative_to(ROOT / "keras_artl").parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("keras_artl"):
                 for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert LAYERS.index(name) <= LAYERS.index(own), f"{file} imports {name}"
+                    assert level(name) <= level(own), f"{file} imports {name}"
+
+
+def test_the_architecture_page_names_every_module():
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    modules = {file.stem for file in (ROOT / "keras_artl").rglob("*.py")} - {"__init__"}
+    assert {name for name in modules if f"`{name}`" not in page} == set()

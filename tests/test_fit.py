@@ -11,8 +11,7 @@ import pytest
 import tensorflow as tf
 
 import keras_artl as artl
-from keras_artl.data.features import Domain
-from keras_artl.training.step import Sampler
+from keras_artl.maths.variation import Domain, Sampler
 from tests.helpers import (
     GRID,
     curve_error,
@@ -21,6 +20,7 @@ from tests.helpers import (
     fitted,
     fixed,
     network,
+    read_line,
     start_python,
 )
 
@@ -153,7 +153,7 @@ def test_a_seed_fixes_the_fit_and_each_step_draws_new_points(curve):
         Domain(np.array([2.0, 0]), np.array([3.0, 0]), np.array([True, False])), 0
     )
     (points, directions, _), (later, _, _) = (
-        sampler.draw(tf.fill([5, 2], 7.0), 500, t) for t in (0, 1)
+        sampler.draw(500, t, tf.fill([5, 2], 7.0)) for t in (0, 1)
     )
     assert not np.allclose(points, later)
     np.testing.assert_allclose(np.quantile(points[:, 0], [0, 0.5, 1]), [2, 2.5, 3], atol=0.05)
@@ -188,16 +188,20 @@ def test_divergence_is_an_error_that_leaves_the_model_as_it_was(curve):
     assert len(model.outliers().mask) == model.xi.shape[0] == 200
 
 
-def test_a_dropped_model_frees_its_graphs(curve):
-    def live_graphs():
+@pytest.mark.parametrize(
+    "make",
+    [fixed, artl.ARTLModel, lambda: artl.ARTLModel(network(), strength=0.1, order=1, power=2)],
+)
+def test_a_dropped_model_frees_its_graphs_and_variables(curve, make):
+    def live():
         gc.collect()
-        return sum(isinstance(item, tf.Graph) for item in gc.get_objects())
+        return sum(isinstance(item, tf.Graph | keras.Variable) for item in gc.get_objects())
 
     counts, kept = [], fixed()
-    for rows in (40, 50, 60):
-        dropped = weakref.ref(fitted(fixed(), curve.x[:rows], curve.y[:rows], epochs=1))
+    for rows in (20, 25, 30):
+        dropped = weakref.ref(fitted(make(), curve.x[:rows], curve.y[:rows], epochs=1))
         kept.fit(curve.x[:rows], curve.y[:rows], epochs=1, verbose=0)
-        counts.append(live_graphs())
+        counts.append(live())
         assert dropped() is None
     assert counts[2] <= counts[1]
 
@@ -220,11 +224,10 @@ def test_ctrl_c_answers_at_once_and_the_model_fits_again():
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     for _ in range(2):
-        assert process.stdout.readline() == "fitting\n"
+        assert read_line(process, 90) == "fitting\n"
         time.sleep(4)
         process.send_signal(signal.SIGINT)
-        # Unanswered, the second fit would run for an hour.
-        assert process.stdout.readline() == "stopped\n"
+        assert read_line(process, 10) == "stopped\n"
     finish(process)
 
 

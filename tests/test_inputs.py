@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_artl as artl
-from keras_artl import preparation
 from keras_artl.data.rows import Rows
-from keras_artl.data.samples import read_samples
+from keras_artl.data.source import read_source
+from keras_artl.data.targets import TargetScale
+from keras_artl.families import learner_for
 from keras_artl.maths import robust
 from keras_artl.settings import Settings
 from tests.helpers import GRID, fitted, fixed, mse, network, run_python, sensor_frame, wave
@@ -25,14 +26,15 @@ Y = X[:, 0] - X[:, 1]
 
 
 def pose(x, y=None, own=None):
-    return preparation.pose(read_samples(x, y), Settings(seed=0), own, None)
+    source = read_source(x, y)
+    encoder = learner_for(own).suit(source, Settings(), None)[1]
+    return Rows.of(source, encoder, TargetScale.of(source, standardize=True))
 
 
 def encoded(x, y=None):
     """Returns all that training sees of the data."""
-    problem = pose(x, y)
-    rows = Rows.encode(problem.samples, problem.encoder, problem.targets)
-    return np.column_stack([problem.encoder.unpack(rows.x), rows.y, rows.weights])
+    rows = pose(x, y)
+    return np.column_stack([rows.x, *rows.tensors()[1:]])
 
 
 def read_only(array):
@@ -126,7 +128,7 @@ def test_a_wild_feature_value_is_read_as_missing(rows, value):
     x = np.random.default_rng(0).uniform(0, 500, 200)
     wild, missing = (np.where(np.arange(200) < rows, v, x) for v in (value, np.nan))
     np.testing.assert_array_equal(encoded(wild, x), encoded(missing, x))
-    assert np.ptp([pose(wild, x).domain.lower[0], pose(wild, x).domain.upper[0]]) < 4
+    assert np.ptp([corner[0] for corner in pose(wild, x).encoder.domain()[:2]]) < 4
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,11 @@ def test_pandas_and_polars_frames_of_every_kind_agree():
     )
     np.testing.assert_array_equal(encoded(other, y.to_numpy()), encoded(frame, y))
     problem = pose(frame, y)
-    smooth = {n for n, c in zip(problem.encoder.names, problem.domain.continuous, strict=True) if c}
+    smooth = {
+        n
+        for n, c in zip(problem.encoder.names, problem.encoder.domain().continuous, strict=True)
+        if c
+    }
     waves = {f"time: {kind} {cycle}" for kind in ("sin", "cos") for cycle in ("day", "week")}
     assert smooth == {"time", "a/b", "$x$"} | waves
     assert {"a/b is missing", "größe=$x$", "Grade=2"} < set(problem.encoder.names)
@@ -195,9 +201,13 @@ def test_a_frame_is_learned_and_matched_by_name(on_frame):
         model.predict(frame.assign(**{"größe": s})).mean() for s in ("$x$", "new", "größe")
     )
     assert low < unseen < high
-    assert np.isfinite(
-        model.predict(frame[:1].assign(**{"größe": None, "time": None, "=1+1": None}))
-    ).all()
+    assert np.isfinite(model.predict(frame[:1].assign(**{"größe": None, "time": None}))).all()
+    # Most rows hold False, so that is what a gap is filled with.
+    off, on, *gaps = (
+        model.predict(frame.assign(**{"=1+1": v})) for v in (False, True, None, pd.NA)
+    )
+    assert np.mean(on - off) == pytest.approx(1, abs=0.1)
+    np.testing.assert_array_equal(gaps, [off, off])
     table = model.outliers().to_frame()
     pd.testing.assert_series_equal(table["outlier"], y == -9999, check_names=False)
 

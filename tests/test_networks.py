@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_artl as artl
-from keras_artl.training import stacks
+from keras_artl.families import stacks
 from tests.helpers import GRID, curve_error, fitted, fixed, mse, network, wave
 
 
@@ -23,10 +23,10 @@ class Subclassed(keras.Model):
 
 def test_a_subclassed_network_holds_the_trained_weights(curve):
     own = Subclassed()
-    model = fitted(fixed(own, standardize=False), 6 * curve.x - 3, curve.y)
-    raw = 6 * GRID - 3
-    assert mse(own(raw), wave(GRID)) < 3e-3
-    np.testing.assert_allclose(model.predict(raw)[:, 0], own(raw), atol=1e-6)
+    # In raw units the curve's own penalty is 6⁴/2, so λ must be small not to flatten it.
+    model = fitted(fixed(own, standardize=False, strength=1e-7), *curve[:2])
+    assert mse(own(GRID), wave(GRID)) < 3e-3
+    np.testing.assert_allclose(model.predict(GRID)[:, 0], own(GRID), atol=1e-6)
 
 
 def test_several_outputs_on_different_scales_are_trimmed_each_by_itself(curve):
@@ -75,7 +75,7 @@ def test_stacked_copies_match_the_network_member_by_member():
     x = tf.constant(np.random.default_rng(1).normal(size=(3, 5, 2)), tf.float32)
     outputs = copies.at(x)
     for member in range(3):
-        stacks.assign(stacks.network_variables(own), [v[member] for v in copies.variables])
+        stacks.assign(stacks.Single(own).variables, [v[member] for v in copies.variables])
         np.testing.assert_allclose(outputs[member], own(x[member]), atol=1e-5)
 
 

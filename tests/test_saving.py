@@ -1,12 +1,11 @@
 import pickle
-import shutil
 
 import keras
 import numpy as np
 import pytest
 
 import keras_artl as artl
-from keras_artl import storage
+from keras_artl.saving import format
 from tests.helpers import GRID, ROOT, dirty_curve, fitted, fixed, network, run_python
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -33,10 +32,15 @@ def outputs(model, x):
     ]
 
 
+def answers(model, x, y):
+    report = model.outliers(x, y)
+    return [model.predict(x), *model.predict_interval(x, 0.8), report.score, report.mask]
+
+
 def test_files_checkpoints_and_backups_open_in_a_new_process(automatic, on_frame, curve, tmp_path):
     automatic.save(tmp_path / "automatic.keras")
     on_frame[0].save(tmp_path / "frame.keras")
-    own = fixed(network(), trainable_xi=True)
+    own = fixed(network(), trainable_xi=True, save_report=True)
     own.compile("adam", metrics=["mae", artl.TrimmedLoss(0.6)])
     callbacks = [
         keras.callbacks.ModelCheckpoint(tmp_path / "best.keras", save_best_only=True),
@@ -63,9 +67,9 @@ def test_files_checkpoints_and_backups_open_in_a_new_process(automatic, on_frame
         import os, pickle, sys
         import keras
         import keras_artl as artl
-        from keras_artl.selection.search import Search
+        from keras_artl.search.rounds import Search
         from tests.helpers import GRID, dirty_curve, fixed, network, sensor_frame
-        from tests.test_saving import outputs
+        from tests.test_saving import answers, outputs
 
         os.chdir(sys.argv[1])
         Search.run = None  # Resuming must not search again.
@@ -77,9 +81,9 @@ def test_files_checkpoints_and_backups_open_in_a_new_process(automatic, on_frame
         assert backed_up.fit(x, y, epochs=6, callbacks=[backup], verbose=0).epoch == [3, 4, 5]
         checkpointed.load_weights("last.weights.h5")
         checkpointed.fit(x, y, epochs=6, initial_epoch=3, verbose=0)
-        models = [load("automatic.keras"), best, weights, backed_up, checkpointed]
-        found = [outputs(model, GRID) for model in models]
-        found.append(outputs(load("frame.keras"), sensor_frame()[0]))
+        found = [outputs(model, GRID) for model in (best, weights, backed_up, checkpointed)]
+        found.append(answers(load("automatic.keras"), x, y))
+        found.append(answers(load("frame.keras"), *sensor_frame()[:2]))
         with open("found.pickle", "wb") as file:
             pickle.dump(found, file)
         assert "mae" in best.fit(x, y, epochs=1, validation_split=0.3, verbose=0).history
@@ -88,8 +92,8 @@ def test_files_checkpoints_and_backups_open_in_a_new_process(automatic, on_frame
     """,
         tmp_path,
     )
-    expected = [outputs(model, GRID) for model in (automatic, own, own, unbroken, unbroken)]
-    expected.append(outputs(*on_frame[:2]))
+    expected = [outputs(model, GRID) for model in (own, own, unbroken, unbroken)]
+    expected += [answers(automatic, *curve[:2]), answers(*on_frame[:3])]
     for found, wanted in zip(
         pickle.loads((tmp_path / "found.pickle").read_bytes()), expected, strict=True
     ):
@@ -133,7 +137,7 @@ def test_loaded_weights_do_not_override_the_settings_of_the_next_fit(curve, tmp_
 
 def test_a_newer_format_is_refused(automatic, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT_VERSION", 99)
+        patch.setattr(format, "VERSION", 99)
         automatic.save(tmp_path / "m.keras")
     with pytest.raises(ValueError, match="Upgrade keras_artl"):
         keras.saving.load_model(tmp_path / "m.keras")
@@ -145,35 +149,31 @@ def test_an_unfitted_model_keeps_its_settings(tmp_path):
     assert keras.saving.load_model(tmp_path / "m.keras").get_config() == model.get_config()
 
 
-@pytest.mark.parametrize(
-    ("method", "name", "broken"),
-    [
-        ("save", "m.keras", "keras_artl.storage.pack"),
-        ("save_weights", "m.weights.h5", "keras_artl.storage.pack"),
-        ("export", "1", "keras_artl.export._rename_inputs"),
-    ],
-)
-def test_an_interrupted_write_leaves_the_previous_model_whole(
-    on_frame, tmp_path, monkeypatch, method, name, broken
-):
-    def contents():
-        return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    write = getattr(on_frame[0], method)
-    write(tmp_path / name)
-    before = contents()
-    monkeypatch.setattr(broken, interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        write(tmp_path / name)
-    assert contents() == before
+def test_a_lower_max_keep_is_honoured_after_loading(automatic, curve, tmp_path):
+    automatic.save_weights(tmp_path / "m.weights.h5")
+    model = artl.ARTLModel(max_keep=0.7, seed=0)
+    model.load_weights(tmp_path / "m.weights.h5")
+    assert fitted(model, *curve[:2], epochs=0).selection.keep == pytest.approx(0.7)
 
 
-def test_exporting_again_keeps_files_that_are_not_ours(automatic, tmp_path):
-    automatic.export(tmp_path / "1")
-    shutil.copytree(FIXTURES, tmp_path / "1" / "assets.extra")
-    automatic.export(tmp_path / "1")
-    assert (tmp_path / "1" / "assets.extra" / "format_1.npz").exists()
-    assert [entry.name for entry in tmp_path.iterdir()] == ["1"]
+def test_loading_another_scaling_of_the_same_rows_replaces_every_graph(curve, tmp_path):
+    x, y = 9 * curve.x, 50 + 20 * curve.y
+    raw, scaled = (fitted(fixed(standardize=s), x, y, epochs=5) for s in (False, True))
+    raw.save_weights(tmp_path / "m.weights.h5")
+    scaled.predict(x), scaled.evaluate(x, y, verbose=0)
+    scaled.load_weights(tmp_path / "m.weights.h5")
+    for found in (scaled.predict(x), scaled(x)):
+        np.testing.assert_allclose(found, raw.predict(x), atol=1e-5)
+    assert scaled.evaluate(x, y, verbose=0) == raw.evaluate(x, y, verbose=0)
+
+
+def test_a_callback_can_load_a_checkpoint_of_the_running_fit(curve, tmp_path):
+    model, file, seen = fixed(), tmp_path / "m.weights.h5", []
+
+    def rewind(epoch, logs):
+        (model.load_weights if epoch == 2 else model.save_weights)(file)
+        seen.append(model.predict(GRID))
+
+    fitted(model, *curve[:2], epochs=4, callbacks=[keras.callbacks.LambdaCallback(None, rewind)])
+    np.testing.assert_array_equal(seen[2], seen[1])
+    assert not np.array_equal(seen[3], seen[2])

@@ -10,6 +10,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from keras_artl.sklearn import ARTLRegressor
 from tests.helpers import GRID, mse, network, sensor_frame, wave
+from tests.test_networks import Subclassed
 
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": (
@@ -50,3 +51,15 @@ def test_frames_pass_through_cross_validation():
     frame, truth = frame.iloc[np.argsort(np.arange(400) % 2)], truth[np.argsort(np.arange(400) % 2)]
     estimator = ARTLRegressor(strength=1e-3, keep=1.0, epochs=200, random_state=0)
     assert cross_val_score(estimator, frame, truth, cv=2) == pytest.approx([1, 1], abs=0.05)
+
+
+def test_an_unbuilt_unregistered_network_is_copied_seeded_and_pickled(curve):
+    own = Subclassed()
+    estimator = ARTLRegressor(own, strength=1e-3, keep=0.9, epochs=5, random_state=0)
+    first, second = (e.fit(*curve[:2]).predict(GRID) for e in (estimator, clone(estimator)))
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(estimator)).predict(GRID), first)
+    assert not np.allclose(
+        estimator.set_params(random_state=1).fit(*curve[:2]).predict(GRID), first
+    )
+    assert not own.built

@@ -4,10 +4,11 @@ import keras
 import keras_tuner
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import keras_artl as artl
-from keras_artl.selection import study
-from tests.helpers import GRID, ROOT, curve_error, dirty_curve, fixed, network, run_python
+from keras_artl.search import study
+from tests.helpers import GRID, ROOT, contents, curve_error, dirty_curve, fixed, network, run_python
 
 
 @pytest.fixture(scope="module")
@@ -73,8 +74,8 @@ def test_a_search_resumes_but_never_on_other_data(hypermodel, curve, tmp_path, m
 
     monkeypatch.setattr(study.Study, "trial", interrupted)
 
-    def search(y):
-        made = tuner(keras_tuner.RandomSearch, hypermodel, tmp_path, max_trials=2)
+    def search(y, trials=2):
+        made = tuner(keras_tuner.RandomSearch, hypermodel, tmp_path, max_trials=trials)
         made.search(curve.x, y, epochs=1, verbose=0)
         return made
 
@@ -83,7 +84,7 @@ def test_a_search_resumes_but_never_on_other_data(hypermodel, curve, tmp_path, m
     assert statuses(search(curve.y)) == ["COMPLETED"] * 2
     assert len(calls) == 3
     with pytest.raises(ValueError, match="other data"):
-        search(curve.y + 1)
+        search(curve.y + 1, trials=3)
 
 
 def test_a_users_network_is_searched_and_a_diverging_trial_fails_alone(curve, tmp_path):
@@ -121,3 +122,60 @@ def test_a_chief_and_two_workers_share_a_search(tmp_path):
         env={**os.environ, "no_proxy": "127.0.0.1"},
     )
     assert "3 trials completed" in output
+
+
+def test_hyperband_never_trains_a_fold_on_its_held_out_rows(tmp_path):
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(40, 8)), random.normal(size=40)
+    hp = keras_tuner.HyperParameters()
+    for name, value in {"keep": 1.0, "order": 1}.items():
+        hp.Fixed(name, value)
+    hp.Float("strength", 1e-7, 2e-7)
+    hypermodel = artl.ARTLHyperModel(lambda _: network(features=8))
+    options = {"max_epochs": 2, "factor": 2, "hyperparameters": hp}
+    search = tuner(keras_tuner.Hyperband, hypermodel, tmp_path, **options)
+    search.search(x, y, verbose=0)
+    trials = search.oracle.trials.values()
+    assert any("tuner/trial_id" in trial.hyperparameters.values for trial in trials)
+    assert min(trial.score for trial in trials) > 0.5 * y.var()
+
+
+def test_flags_follow_their_rows_when_a_dataset_is_reshuffled(curve):
+    dataset = tf.data.Dataset.from_tensor_slices(curve[:2]).shuffle(200, seed=0).batch(50)
+    hypermodel, hp = artl.ARTLHyperModel(), keras_tuner.HyperParameters()
+    for _ in range(2):
+        model = hypermodel.build(hp)
+        hypermodel.fit(hp, model, dataset, epochs=1)
+        report = model.outliers()
+        assert set(report.observed[report.mask, 0]) == set(curve.y[curve.planted])
+
+
+def test_nothing_is_patched_and_a_generator_lasts_a_whole_search(hypermodel, curve, tmp_path):
+    class Own(keras_tuner.RandomSearch):
+        def run_trial(self, trial, x, y):
+            return super().run_trial(trial, x, y, epochs=1)
+
+    assert keras_tuner.Tuner.search.__code__.co_filename.endswith("base_tuner.py")
+    own = tuner(Own, hypermodel, tmp_path / "own", max_trials=1)
+    own.search(curve.x, curve.y)
+    streamed = tuner(keras_tuner.RandomSearch, hypermodel, tmp_path, max_trials=2)
+    streamed.search(iter([curve[:2]]), epochs=1, verbose=0)
+    assert statuses(own) + statuses(streamed) == ["COMPLETED"] * 3
+    written = b"".join(filter(None, contents(tmp_path).values()))
+    assert not any(value.tobytes() in written for value in curve.y)
+
+
+@pytest.mark.parametrize("override", [{"optimizer": "adam"}, {"metrics": ["mae"]}])
+def test_the_tuners_compile_arguments_reach_the_model(hypermodel, curve, tmp_path, override):
+    def build_model(hp):
+        model = fixed(strength=hp.Choice("strength", [1e-4]))
+        model.compile(metrics=["mse", artl.TrimmedLoss(0.6)])
+        return model
+
+    for name, made in (("ours", hypermodel), ("plain", build_model)):
+        search = tuner(keras_tuner.RandomSearch, made, tmp_path / name, max_trials=1, **override)
+        search.search(*curve[:2], epochs=1, validation_data=curve[:2], verbose=0)
+        best, (trial,) = search.get_best_models(1)[0], search.oracle.trials.values()
+        assert isinstance(best.optimizer, keras.optimizers.Adam) == ("optimizer" in override)
+        assert trial.metrics.exists("val_mae") == ("metrics" in override)
+    assert trial.metrics.exists("val_mse") == ("optimizer" in override)

@@ -98,3 +98,11 @@ def test_scaling_the_function_scales_the_penalty_by_its_power(factor, power, ord
 def test_bad_arguments_are_named(wrong, named):
     with pytest.raises(ValueError, match=named):
         hovr(tf.sin, **{"lower": [0], "upper": [1], **wrong})
+
+
+def test_several_inputs_share_the_mean_over_their_axes():
+    def function(x):
+        return x["a"][:, 0] ** 2 + 3 * tf.reduce_sum(x["b"] ** 2, [1, 2])
+
+    lower, upper = {"a": [0], "b": np.zeros((2, 2))}, {"a": [1], "b": np.ones((2, 2))}
+    assert float(hovr(function, lower, upper, samples=10)) == pytest.approx((2**2 + 4 * 6**2) / 5)

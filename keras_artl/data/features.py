@@ -7,23 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from keras_artl.arrays import Array
-from keras_artl.data.fields import Field
+from keras_artl.data.fields import Field, with_levels
+from keras_artl.data.source import Source
 from keras_artl.limits import MAX_FEATURES
 from keras_artl.maths import robust
+from keras_artl.maths.variation import Domain
 
-_DTYPES = {"category": tf.string, "flag": tf.bool}
 _CHUNK_VALUES = 1 << 19
 _FARTHEST = 1e6
-
-
-class Domain(NamedTuple):
-    """Ω in the network's units, and which features are continuous there."""
-
-    lower: Array
-    upper: Array
-    continuous: Array
 
 
 class _Channel(NamedTuple):
@@ -64,10 +58,10 @@ class Encoder:
     bends: Array
 
     @classmethod
-    def fit(
-        cls, fields: list[Field], values: list[Array], used: Array, standardize: bool, bend: bool
-    ) -> "Encoder":
-        """Measures the `used` rows. With `bend`, skewed channels get a log-like copy."""
+    def fit(cls, source: Source, standardize: bool, bend: bool) -> "Encoder":
+        """Measures the used rows. With `bend`, skewed channels get a log-like copy."""
+        values, used = source.values, source.used
+        fields = [with_levels(*pair, used) for pair in zip(source.fields, values, strict=True)]
         _check_width(sum(len(f.levels) or math.prod(f.shape) for f in fields))
         channels = [_measure(c, standardize, bend) for c in _channels(fields, values, used)]
         table = np.array([(*c[:-1], *c.bend) for c in channels], np.float64).reshape(-1, 12).T
@@ -90,9 +84,9 @@ class Encoder:
         return (*self.fields[0].shape[:-1], self._numeric + sum(len(f.levels) for f in self.fields))
 
     @property
-    def packed_shape(self) -> tuple[int, ...]:
-        """The shape of one packed row."""
-        return (*self.shape[:-1], self._numeric + sum(f.kind == "category" for f in self.fields))
+    def chunk(self) -> int:
+        """How many rows to run through a network at once."""
+        return int(np.clip(_CHUNK_VALUES // math.prod(self.shape), 32, 4096))
 
     @property
     def _numeric(self) -> int:
@@ -114,10 +108,13 @@ class Encoder:
 
     @property
     def signature(self) -> list[tf.TensorSpec]:
-        """The raw tensors that `__call__` takes, one a field."""
-        return [tf.TensorSpec([None, *f.shape], _dtype(f)) for f in self.fields]
+        """The export's inputs, one a field."""
+        return [
+            tf.TensorSpec([None, *f.shape], tf.bool if f.kind == "flag" else _dtype(f))
+            for f in self.fields
+        ]
 
-    def domain(self, corners: Sequence[Array] | None = None) -> Domain:
+    def domain(self, corners: Sequence[ArrayLike] | None = None) -> Domain:
         """Returns Ω: the box around the training rows, or that of `corners`, in x's units."""
         lower, upper = self.lower, self.upper
         if corners is not None:
@@ -128,21 +125,21 @@ class Encoder:
                     f"Each corner of `domain` must be a number, or {len(lower)} of them, one a "
                     f"feature. Received shapes {[np.shape(corner) for corner in corners]}."
                 )
-            lower, upper = ((corner - self.centre) / self.scale for corner in corners)
+            lower, upper = ((np.array(corner) - self.centre) / self.scale for corner in corners)
         ends = [np.concatenate([end, self._bend(tf.constant(end))]) for end in (lower, upper)]
         continuous = np.concatenate([self.continuous, self.continuous[self.bent]])
         padded = (np.pad(a, (0, self.shape[-1] - len(a))) for a in (*ends, continuous))
         return Domain(*(np.broadcast_to(array, self.shape) for array in padded))
 
     def tensors(self, values: list[Array], rows: slice | Array) -> list[tf.Tensor]:
-        """Returns some rows of `values` as the tensors of `signature`."""
+        """Returns some rows of `values` as the tensors that `__call__` takes."""
         return [
             tf.convert_to_tensor(np.asarray(array[rows], _dtype(f).as_numpy_dtype), _dtype(f))
             for f, array in zip(self.fields, values, strict=True)
         ]
 
     def conform(self, inputs: tf.Tensor | Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
-        """Returns one tensor, or a mapping of columns, as the tensors of `signature`."""
+        """Returns one tensor, or a mapping of columns, as the tensors that `__call__` takes."""
         if isinstance(inputs, Mapping):
             raw = [inputs[f.name] for f in self.fields]
         else:
@@ -176,7 +173,7 @@ class Encoder:
         for f, text in zip(self.fields, raw, strict=True):
             if f.kind == "category":
                 # The levels come first, so they keep their numbers and unseen text gets others.
-                codes = tf.unique(tf.concat([tf.constant(f.levels), text], 0)).idx
+                codes = tf.unique(tf.concat([tf.constant(f.levels, tf.string), text], 0)).idx
                 parts.append(tf.cast(codes[len(f.levels) :, None], tf.float32))
         return tf.concat(parts, -1)
 
@@ -204,7 +201,8 @@ class Encoder:
 
 
 def _dtype(f: Field) -> tf.DType:
-    return _DTYPES.get(f.kind, tf.float64)
+    # Booleans too are numbers here, since they may be missing.
+    return tf.string if f.kind == "category" else tf.float64
 
 
 def _numbers(fields: list[Field], raw: Sequence[tf.Tensor]) -> tf.Tensor:

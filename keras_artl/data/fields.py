@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -33,6 +33,19 @@ def infer(data: Array | Table) -> list[Field]:
     if not isinstance(data, dict):
         return [Field("x", "array", list(data.shape[1:]) or [1])]
     return [_infer_column(name, column) for name, column in data.items()]
+
+
+def with_levels(f: Field, values: Array, used: Array) -> Field:
+    """Gives a category the levels that several `used` rows hold. Others count as unseen.
+
+    One row teaches nothing that can be checked, and its text may be a person's name, which must
+    not reach a saved file.
+    """
+    if f.kind != "category":
+        return f
+    counts = {text: n for text, n in sorted(Counter(values[used].tolist()).items()) if n > 1}
+    total = sum(counts.values())
+    return replace(f, levels=list(counts), shares=[n / total for n in counts.values()])
 
 
 def match(fields: list[Field], data: Array | Table) -> list[Array]:
@@ -100,7 +113,7 @@ def _category(name: str, kind: str, values: Array) -> Field:
             f"Column {name!r} has {len(levels):,} categories, and the limit is "
             f"{MAX_CATEGORIES:,}. Merge the rare ones."
         )
-    return Field(name, "category", levels=levels, shares=[counts[v] / len(values) for v in levels])
+    return Field(name, "category")
 
 
 def _cycles(seconds: Array) -> dict[str, float]:

@@ -1,45 +1,85 @@
-"""Scaled, numbered rows as tensors, ready to be drawn in batches."""
+"""Rows in the network's units: a sample for the search and the judge, batches for training."""
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_artl.arrays import Array
+from keras_artl.arrays import Array, Nest
 from keras_artl.data.features import Encoder
-from keras_artl.data.samples import Samples
+from keras_artl.data.source import Source
 from keras_artl.data.targets import TargetScale
 
+MOST_SAMPLED = 20_000
+_VALUES_AN_OUTPUT = 20
 
-class Rows(NamedTuple):
-    """Packed features, and targets and weights shaped (rows, outputs).
 
-    A target that counts nowhere has weight 0 and value 0. The other weights average 1, so that λ
-    does not depend on their unit.
+class Batch(NamedTuple):
+    """What `train_step` and `test_step` receive, in the network's units.
+
+    Attributes:
+        x: The features.
+        y: The targets, shaped (rows, outputs).
+        weights: Shaped like `y`; zero where a target counts nowhere.
+        counted: Which targets are in the data term.
+        rows: Each row's number, which is its place in ξ; `None` for all the rows in order.
+        step: The number of this step, which seeds the penalty's points.
+        mean_size: Rows a batch over the epoch, so that a short last batch does not count for more.
     """
 
-    x: tf.Tensor
+    x: Nest
     y: tf.Tensor
     weights: tf.Tensor
+    counted: tf.Tensor
+    rows: tf.Tensor | None = None
+    step: tf.Tensor | int = 0
+    mean_size: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A source with its scaling. The features are held packed, and unpacked a part at a time."""
+
+    source: Source
+    encoder: Encoder
+    targets: TargetScale
+    packed: tf.Tensor
 
     @classmethod
-    def encode(
-        cls,
-        samples: Samples,
-        encoder: Encoder,
-        targets: TargetScale,
-        packed: tf.Tensor | None = None,
-    ) -> "Rows":
-        """Scales `samples`, whose features may be `packed` already."""
-        x = encoder.pack_all(samples.values) if packed is None else packed
-        y = np.where(samples.counted, targets.encode(samples.y), 0).astype(np.float32)
-        weights = relative_weights(samples)
-        return cls(x, tf.constant(y), tf.constant(weights))
+    def of(cls, source: Source, encoder: Encoder, targets: TargetScale) -> "Rows":
+        """Encodes the features of every row."""
+        return cls(source, encoder, targets, encoder.pack_all(source.values))
 
+    @property
+    def x(self) -> Array:
+        """What the network receives. Ask it of a sample: categories make it wide."""
+        return np.asarray(self.encoder.unpack(self.packed))
 
-def relative_weights(samples: Samples) -> Array:
-    """Returns each target's weight over the mean weight of those that count."""
-    weights = samples.counted.astype(np.float32)
-    if samples.weights is not None:
-        weights *= (samples.weights / samples.weights[samples.used].mean())[:, None]
-    return weights
+    @property
+    def y(self) -> Array:
+        """The targets; zero where they count nowhere."""
+        return np.where(self.source.counted, self.targets.encode(self.source.y), 0)
+
+    def take(self, numbers: Array) -> "Rows":
+        """Returns some of the rows."""
+        packed = tf.gather(self.packed, numbers)
+        return replace(self, source=self.source.take(numbers), packed=packed)
+
+    def sample(self, random: np.random.Generator) -> Array:
+        """Returns the numbers of the used rows, or of as many as are worth working on at once."""
+        counted, used = self.source.counted, self.source.used
+        # Every candidate holds a prediction for each output, so outputs weigh like many features.
+        width = max(np.prod(self.encoder.shape), _VALUES_AN_OUTPUT * counted.shape[1])
+        most = max(2000, min(MOST_SAMPLED, 20_000_000 // width))
+        if len(used) <= most:
+            return used
+        # Each output first gets rows of its own, in case it is rarely measured.
+        own = [random.permutation(np.flatnonzero(column))[:50] for column in counted.T]
+        return np.union1d(random.choice(used, most, replace=False), np.concatenate(own))
+
+    def tensors(self, set_aside: Array | bool = False) -> list[tf.Tensor]:
+        """Returns what batches are drawn from: the first four parts of a `Batch`, x packed."""
+        counted = self.source.counted & np.logical_not(set_aside)
+        parts = (self.y.astype(np.float32), self.source.relative_weights(), counted)
+        return [self.packed, *map(tf.constant, parts)]

@@ -1,201 +1,82 @@
-"""Runs many training steps, or many whole epochs, in one call to TensorFlow."""
+"""The one graph loop, through which the search, the final fit and evaluation all run."""
 
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
-import keras
-import numpy as np
 import tensorflow as tf
 
-from keras_artl.arrays import Array
-from keras_artl.data.rows import Rows
-from keras_artl.training import logs
-from keras_artl.training.trimmed_loss import TrimmedLoss
-
-SHORT_EPOCH = 32
-_MOST_CONSTANTS = 10_000
+T = TypeVar("T")
+_CALL_SECONDS = 0.3
 
 
-class Batch(NamedTuple):
-    """What `train_step` receives, in the network's units.
+def repeat(
+    count: tf.Tensor, body: Callable[[tf.Tensor], Sequence[tf.Tensor]], results: int = 0
+) -> list[tf.Tensor]:
+    """Runs `body` on 0 to `count` − 1. Returns each of its float64 `results`, stacked."""
 
-    Attributes:
-        x: The features.
-        y: The targets, shaped (rows, outputs).
-        weights: Shaped like `y`; zero where a target counts nowhere.
-        rows: Each row's number, which is its place in ξ; `None` for all the rows in order.
-        real: 1 for a row and 0 for the padding that fills a last batch; `None` if there is none.
-        set_aside: Targets that are left out of the data term only; `None` if there are none.
-        mean_size: Rows a batch over the epoch, so that a short last batch does not count for more.
+    def one(number: tf.Tensor, *tables: tf.TensorArray) -> list[Any]:
+        written = (t.write(number, v) for t, v in zip(tables, body(number), strict=True))
+        return [number + 1, *written]
+
+    start = [tf.constant(0), *(tf.TensorArray(tf.float64, count) for _ in range(results))]
+    done, *tables = tf.while_loop(lambda n, *_: n < count, one, start, parallel_iterations=1)
+    return [table.stack() for table in tables] or [done]
+
+
+class Graph:
+    """A function that is traced once, at its first call, and then called with little overhead.
+
+    It takes two nests of tensors. Those of the first may have any length along their first axis.
     """
 
-    x: tf.Tensor
-    y: tf.Tensor
-    weights: tf.Tensor
-    rows: tf.Tensor | None = None
-    real: tf.Tensor | None = None
-    set_aside: tf.Tensor | None = None
-    mean_size: float = 1.0
+    def __init__(self, function: Callable[[Any, Any], Any], eager: bool = False) -> None:
+        self._function, self._eager = function, eager
+        self._traced: Any = None
 
-
-class Layout(NamedTuple):
-    """How an epoch is cut into batches. Every step has one shape, `width`, so it is traced once."""
-
-    used: int
-    size: int
-    width: int
-    whole: bool
-
-    @classmethod
-    def of(cls, rows: int, used: int, batch_size: int, replicas: int) -> "Layout":
-        """Returns the layout of `used` rows among `rows`."""
-        size = min(batch_size, used)
-        width = replicas * math.ceil(size / replicas)
-        return cls(used, size, width, whole=rows == used == size == width)
-
-    @property
-    def steps(self) -> int:
-        """Steps an epoch."""
-        return math.ceil(self.used / self.size)
-
-    def batches(self, order: Array) -> Array:
-        """Cuts an order of rows into (steps, width). Padding repeats other rows, as −1 − row."""
-        if self.steps * self.width == self.used:
-            return order.reshape(self.steps, self.width)
-        places = np.arange(self.steps)[:, None] * self.size + np.arange(self.width)
-        rows = order[places % self.used]
-        return np.where((np.arange(self.width) < self.size) & (places < self.used), rows, -1 - rows)
-
-
-class Loop:
-    """The traced loops of one model, for one set of rows and one layout."""
-
-    def __init__(
-        self,
-        model: keras.Model,
-        layout: Layout,
-        unpack: Callable[[tf.Tensor], tf.Tensor],
-        refresh: Callable[[], None],
-    ) -> None:
-        self._model, self._layout, self._unpack, self._refresh = model, layout, unpack, refresh
-        self._step_names: list[str] = []
-        self.names: list[str] = []
-        traced = (lambda f: f) if model.run_eagerly else tf.function(autograph=False)
-        self._functions = {f.__name__: traced(f) for f in (self._epochs, self._steps)}
-        self._constants: list[Array] = []
-        self._concrete: dict[str, Any] = {}
-        self.reset, self.refresh = traced(model.reset_metrics), traced(self._refresh_all)
-        self.results = traced(self._results)
-
-    def epochs(self, data: Rows, set_aside: tf.Tensor | None, order: Array) -> Array:
-        """Runs whole epochs, given as (epochs, steps, width). Returns each one's logs."""
-        return np.asarray(self._call("_epochs", data, set_aside, order))
-
-    def steps(self, data: Rows, set_aside: tf.Tensor | None, order: Array) -> dict[str, float]:
-        """Runs part of an epoch, given as (steps, width). Returns what `train_step` last did."""
-        values = self._call("_steps", data, set_aside, order).numpy().tolist()
-        return dict(zip(self._step_names, values, strict=True))
-
-    def _call(self, name: str, data: Rows, set_aside: tf.Tensor | None, order: Array) -> Any:
-        arguments = [
-            tf.constant(order, tf.int32),
-            *data,
-            *([] if set_aside is None else [set_aside]),
-        ]
-        if name not in self._concrete:
-            function = self._functions[name]
-            if self._layout.whole and int(tf.size(data.x)) <= _MOST_CONSTANTS:
-                # As constants, whatever depends on the data alone is worked out once.
-                self._constants = [tensor.numpy() for tensor in arguments[1:]]
-            if not self._model.run_eagerly:
-                specs = [tf.TensorSpec([None, *order.shape[1:]], tf.int32), *arguments[1:]]
-                function = function.get_concrete_function(*specs)
-            self._concrete[name] = function
-        return self._concrete[name](*arguments)
-
-    def _epochs(self, order: tf.Tensor, *data: tf.Tensor) -> tf.Tensor:
-        # Ranking the errors of all the epochs at once, afterwards, saves a tenth of a small step.
-        trimmed = next(m for m in self._model.metrics if isinstance(m, TrimmedLoss))
-        others = [metric for metric in self._model.metrics if metric is not trimmed]
-
-        def epoch(number: tf.Tensor, table: tf.TensorArray, errors: tf.TensorArray) -> Any:
-            if self._layout.whole:
-                for metric in self._model.metrics[3:]:
-                    metric.reset_state()
-                values = self._step(None, data)
-            else:
-                self._model.reset_metrics()
-                last = self._steps(tf.gather(order, number), *data)
-                values = dict(
-                    zip(self._step_names, tf.unstack(last, len(self._step_names)), strict=True)
-                )
-                self._refresh_all()
-            values |= logs.results([metric for metric in others if metric.name not in values])
-            self.names = [*values, trimmed.name]
-            return (
-                number + 1,
-                table.write(number, _vector(values)),
-                errors.write(number, trimmed.snapshot()),
+    def __call__(self, any_length: Any = (), fixed: Any = ()) -> Any:
+        if self._eager:
+            return self._function(any_length, fixed)
+        loose, firm = tf.nest.flatten(any_length), tf.nest.flatten(fixed)
+        if self._traced is None:
+            specs = [tf.TensorSpec([None, *t.shape[1:]], t.dtype) for t in loose]
+            specs += [tf.TensorSpec(t.shape, t.dtype) for t in firm]
+            # Only the form: the function outlives this call, and must not keep its data alive.
+            form, function = tf.nest.map_structure(lambda _: 0, (any_length, fixed)), self._function
+            flat = tf.function(
+                lambda *given: function(*tf.nest.pack_sequence_as(form, given)), autograph=False
             )
-
-        count = tf.shape(order)[0]
-        start = (tf.constant(0), *(tf.TensorArray(tf.float64, count) for _ in range(2)))
-        _, table, errors = tf.while_loop(
-            lambda n, *_: n < count, epoch, start, parallel_iterations=1
-        )
-        return tf.concat([table.stack(), trimmed.result_of(errors.stack())[:, None]], 1)
-
-    def _steps(self, order: tf.Tensor, *data: tf.Tensor) -> tf.Tensor:
-        count = tf.shape(order)[0]
-        last: tf.Tensor = tf.while_loop(
-            lambda number, _: number < count,
-            lambda number, _: (number + 1, _vector(self._step(tf.gather(order, number), data))),
-            (tf.constant(0), tf.zeros([0], tf.float64)),
-            shape_invariants=(tf.TensorShape([]), tf.TensorShape([None])),
-            parallel_iterations=1,
-        )[1]
-        return last
-
-    def _step(self, rows: tf.Tensor | None, data: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
-        layout, real = self._layout, None
-        if rows is None or layout.whole:
-            rows, data = None, tuple(map(tf.constant, self._constants)) or data
-        else:
-            if layout.steps * layout.width != layout.used:
-                real = tf.cast(rows >= 0, tf.float32)[:, None]
-                rows = tf.maximum(rows, -1 - rows)
-            data = tuple(tf.gather(tensor, rows) for tensor in data)
-        x, y, weights, *set_aside = data
-        returned = run(
-            self._model,
-            self._model.train_step,
-            Batch(
-                self._unpack(x),
-                y,
-                weights,
-                rows,
-                real,
-                set_aside[0] if set_aside else None,
-                layout.used / layout.steps,
-            ),
-        )
-        self._step_names = list(returned)
-        return dict(returned)
-
-    def _refresh_all(self) -> None:
-        if not self._layout.whole:
-            self._model.distribute_strategy.run(self._refresh)
-
-    def _results(self) -> dict[str, tf.Tensor]:
-        return logs.results(self._model.metrics)
+            self._traced = flat.get_concrete_function(*specs)
+        return self._traced(*loose, *firm)
 
 
-def run(model: keras.Model, step: Callable[[Batch], Any], batch: Batch) -> Any:
-    """Runs a step on every replica, and returns what the first local one returned."""
-    strategy = model.distribute_strategy
-    return strategy.experimental_local_results(strategy.run(step, (batch,)))[0]
+class Traces:
+    """Keeps the latest traced function of each name, while what it captured stays the same."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[object, Sequence[object], Any]] = {}
+
+    def get(
+        self, name: str, make: Callable[[], T], *captured: object, settings: Hashable = ()
+    ) -> T:
+        """Returns what `make` returned, calling it again if any other argument has changed."""
+        key = ([id(item) for item in captured], settings)
+        if name not in self._kept or self._kept[name][0] != key:
+            self._kept[name] = key, captured, make()
+        made: T = self._kept[name][2]
+        return made
 
 
-def _vector(values: dict[str, tf.Tensor]) -> tf.Tensor:
-    return tf.stack([tf.reshape(tf.cast(value, tf.float64), []) for value in values.values()])
+class Pacer:
+    """Cuts long work into calls that are short enough for Ctrl-C and a progress bar."""
+
+    def __init__(self) -> None:
+        self._size = 1
+
+    def slices(self, first: int, last: int, size: int | None = None) -> Iterator[tuple[int, int]]:
+        """Yields the start and the end of each call: of one `size`, or else by the clock."""
+        while first < last:
+            end, start = min(first + (size or self._size), last), time.perf_counter()
+            yield first, end
+            fits = (end - first) * _CALL_SECONDS / max(time.perf_counter() - start, 1e-6)
+            first, self._size = end, max(1, min(int(fits), 16 * self._size))

@@ -4,6 +4,7 @@ Every replica sees the whole batch and runs the network on its share of it. The 
 gathered, so each replica keeps its own identical copy of ξ and of the trimming threshold.
 """
 
+import io
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -36,10 +37,12 @@ def scatter(variable: tf.Variable, rows: tf.Tensor, values: tf.Tensor) -> None:
     tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=values)
 
 
-def share(batch: tf.Tensor, axis: int = 0) -> tf.Tensor:
+def share(batch: Any, axis: int = 0) -> Any:
     """Returns this replica's rows of a batch whose size is a multiple of the replica count."""
     if count() == 1:
         return batch
+    if tf.nest.is_nested(batch):
+        return tf.nest.map_structure(lambda part: share(part, axis), batch)
     size = tf.shape(batch)[axis] // count()
     first = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int32) * size
     mine = tf.gather(batch, first + tf.range(size), axis=axis)
@@ -80,13 +83,21 @@ def spans_workers(strategy: tf.distribute.Strategy) -> bool:
     return bool(total > 1 and total > len(strategy.extended.worker_devices))
 
 
-def from_chief(strategy: tf.distribute.Strategy, message: bytes) -> bytes:
-    """Returns the chief's `message` to every worker. The others pass an empty one."""
+def from_chief(strategy: tf.distribute.Strategy, arrays: dict[str, Any]) -> Any:
+    """Returns the chief's named `arrays` to every worker. The others pass none."""
+    np.savez(file := io.BytesIO(), **arrays)
+    message = file.getvalue()
     framed = len(message).to_bytes(8, "little") + message + bytes(-len(message) % 4)
     words = tf.constant(np.frombuffer(framed, np.int32))
     each = strategy.experimental_distribute_values_from_function(lambda _: words)
     joined: bytes = strategy.gather(each, 0).numpy().tobytes()
-    return joined[8 : 8 + int.from_bytes(joined[:8], "little")]
+    return np.load(io.BytesIO(joined[8 : 8 + int.from_bytes(joined[:8], "little")]))
+
+
+def run(strategy: tf.distribute.Strategy, function: Callable[..., T], *arguments: Any) -> T:
+    """Runs `function` on every replica, and returns what the first local one returned."""
+    first: T = strategy.experimental_local_results(strategy.run(function, arguments))[0]
+    return first
 
 
 def locally(work: Callable[[], T]) -> T:

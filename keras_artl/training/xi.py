@@ -1,5 +1,6 @@
 """ξ, the entry a row that absorbs its residual when the row is trimmed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,6 +10,8 @@ import tensorflow as tf
 from keras_artl.arrays import Array
 from keras_artl.maths import trimming
 from keras_artl.training import replicas
+
+NAME = "artl_xi"
 
 
 class Xi:
@@ -24,32 +27,63 @@ class Xi:
         """With `any_shape`, one variable serves all data, so functions need no new trace."""
         self.trainable = trainable
         shape = [None, None] if any_shape else None
-        self.values: Any = replicas.local_variable(tf.zeros([0, 1]), shape, "xi")
-        self.threshold = replicas.local_variable(tf.zeros([1]), [None])
-        self.trimmed = replicas.local_variable(tf.zeros([1], tf.int32), [None])
+        self.values: Any = replicas.local_variable(tf.zeros([0, 1]), shape, NAME)
+        self.threshold = replicas.local_variable(tf.zeros([0]), [None])
+        self.trimmed = replicas.local_variable(tf.zeros([0], tf.int32), [None])
 
-    def start(self, residuals: tf.Tensor, trimmed: Array) -> None:
+    @property
+    def started(self) -> bool:
+        """Whether it holds the rows' values. It does not after a file without them was loaded."""
+        return bool(self.trimmed.numpy().size)
+
+    @property
+    def trained(self) -> list[keras.Variable]:
+        """The variable, if an optimizer trains it like a weight."""
+        return [self.values] if isinstance(self.values, keras.Variable) else []
+
+    def keep(self) -> Callable[[], None]:
+        """Returns a function that puts the present variable and its state back."""
+        values, state = self.values, self.state()
+
+        def undo() -> None:
+            self.values = values
+            self.restore(*state)
+
+        return undo
+
+    def start(self, residuals: tf.Tensor, trimmed: Array, threshold: Array | None = None) -> None:
         """Puts ξ at its minimiser, with `trimmed` rows, n − h, left out of each column."""
-        counts = tf.constant(trimmed, tf.int32)
-        threshold = threshold_between(tf.abs(residuals), counts)
-        self.restore(trimming.best_xi(residuals, tf.abs(residuals) <= threshold), threshold, counts)
+        counts, sizes = tf.constant(trimmed, tf.int32), tf.abs(residuals)
+        edge = threshold_between(sizes, counts) if threshold is None else threshold
+        self.restore(trimming.best_xi(residuals, sizes <= edge), edge, counts)
 
     def restore(
         self, values: tf.Tensor | Array, threshold: tf.Tensor | Array, trimmed: tf.Tensor | Array
     ) -> None:
-        """Sets the whole state, for any number of rows."""
+        """Sets the whole state, for any number of rows, from `state` or `outline`."""
+        if len(values.shape) == 1:
+            # An optimizer needs a trained ξ to exist before its values do.
+            values = np.zeros(np.multiply(values, [self.trainable, 1]), np.float32)
         if self.values.shape.is_compatible_with(values.shape):
             self.values.assign(values)
         elif self.trainable and len(values):
-            self.values = keras.Variable(np.asarray(values), dtype="float32", name="xi")
+            self.values = keras.Variable(np.asarray(values), dtype="float32", name=NAME)
         else:
-            self.values = replicas.local_variable(values, name="xi")
+            self.values = replicas.local_variable(values, name=NAME)
         self.threshold.assign(threshold)
         self.trimmed.assign(trimmed)
 
     def state(self) -> list[Array]:
         """Returns the arguments of `restore`."""
         return [np.array(v.numpy()) for v in (self.values, self.threshold, self.trimmed)]
+
+    def outline(self) -> list[Array]:
+        """Returns a state that holds no residual: ξ's shape, and a threshold between two rows."""
+        values, threshold, trimmed = self.state()
+        if self.started:
+            sizes = np.abs(values) * np.where(np.abs(values) > threshold, 1, np.float32(2))
+            threshold = threshold_between(tf.constant(sizes), tf.constant(trimmed)).numpy()
+        return [np.array(values.shape), threshold, trimmed[:0]]
 
     def land(self, rows: tf.Tensor | None, residuals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Moves ξ to its minimiser, and returns which rows are kept and r − ξ.

@@ -1,58 +1,45 @@
 """Checks a user's network before training, and finds out what it allows."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_artl.arrays import Array
-from keras_artl.data.features import Domain
+from keras_artl.data.features import Encoder
+from keras_artl.families import stacks
+from keras_artl.maths.variation import Domain
 from keras_artl.settings import Settings
-from keras_artl.training import stacks
 
 _KINKED = {"relu", "relu6", "leaky_relu", "hard_sigmoid", "hard_tanh", "ReLU", "LeakyReLU", "PReLU"}
 _MOST_STACKED_WEIGHTS = 100_000
 _PROBES = 16
 
 
-class Profile(NamedTuple):
-    """What training needs to know of a user's network.
-
-    Attributes:
-        network: The network.
-        initial: Its weights before any fit, so that cross-validation starts without the rows.
-        smooth: Whether derivatives above the first are worth penalising.
-        stacks: Whether its copies can train as one stack.
-        rate: A learning rate that suits its width.
-    """
-
-    network: keras.Layer
-    initial: list[Array]
-    smooth: bool
-    stacks: bool
-    rate: float
-
-
-def expected_shape(network: keras.Layer) -> tuple[int | None, ...] | None:
-    """Returns the shape of one input row, if the network has declared it."""
-    inputs = getattr(network, "inputs", None)
-    if not inputs:
-        return None
+def suited(encoder: Encoder, network: keras.Layer) -> Encoder:
+    """Returns an encoder whose rows have the shape that the network has declared, if any."""
+    inputs = getattr(network, "inputs", None) or []
     if len(inputs) > 1:
         raise ValueError(f"`network` must have one input, but it has {len(inputs)}.")
-    return tuple(inputs[0].shape[1:])
+    for option in (encoder, encoder.without_markers()):
+        if not inputs or tf.TensorShape(inputs[0].shape[1:]).is_compatible_with(option.shape):
+            return option
+    names = ", ".join(encoder.names[:12]) + (", …" if len(encoder.names) > 12 else "")
+    raise ValueError(
+        f"`network` takes rows of shape {tuple(inputs[0].shape[1:])}, but `x` is encoded to shape "
+        f"{encoder.shape} ({names}). Change its `Input`, or leave that out so that the network is "
+        "built to fit."
+    )
 
 
 def inspect(
-    network: keras.Layer,
-    domain: Domain,
-    outputs: int,
-    settings: Settings,
-    initial: list[Array] | None,
-) -> Profile:
-    """Builds the network if need be, and refuses one that would train to a wrong result."""
+    network: keras.Layer, domain: Domain, outputs: int, settings: Settings
+) -> tuple[bool, bool]:
+    """Builds the network if need be, and refuses one that would train to a wrong result.
+
+    Returns whether it is smooth, and whether its copies can train as one stack.
+    """
     order, searches = settings.order, settings.searches
     random = np.random.default_rng(0)
     x = tf.constant(
@@ -63,7 +50,7 @@ def inspect(
         raise ValueError(f"`network` has {width} output(s), but `y` has {outputs}.")
     if not network.trainable_variables:
         raise ValueError("`network` has no trainable weights.")
-    layers = _layers(network)
+    layers = layers_in(network)
     _check_precision(layers)
     if settings.standardize:
         _check_scaling(network, layers, x, random)
@@ -78,22 +65,13 @@ def inspect(
         )
     recurrent = any(isinstance(layer, keras.layers.RNN) for layer in layers)
     small = network.count_params() <= _MOST_STACKED_WEIGHTS
-    kernels = [v.shape for v in network.trainable_variables if len(v.shape) > 1]
-    fan_in = max([math.prod(shape[:-1]) for shape in kernels], default=1)
-    return Profile(
-        network,
-        initial or [variable.numpy() for variable in stacks.network_variables(network)],
-        smooth=not (flat or kinked),
-        stacks=small
-        and not recurrent
-        and (not searches or _vectorises(network, domain.lower.shape)),
-        rate=float(np.clip(1 / fan_in, 0.002, 0.03)),
-    )
+    quick = small and not recurrent and (not searches or _vectorises(network, domain.lower.shape))
+    return not (flat or kinked), quick
 
 
 def kinks(network: keras.Layer) -> list[str]:
     """Describes the layers whose activation is piecewise linear."""
-    return [description for description in map(_kink, _layers(network)) if description]
+    return [description for description in map(_kink, layers_in(network)) if description]
 
 
 def _vectorises(network: keras.Layer, shape: tuple[int, ...]) -> bool:
@@ -106,11 +84,12 @@ def _vectorises(network: keras.Layer, shape: tuple[int, ...]) -> bool:
     return True
 
 
-def _layers(layer: keras.Layer) -> list[keras.Layer]:
+def layers_in(layer: keras.Layer) -> list[keras.Layer]:
+    """Returns a layer and all those inside it."""
     children = getattr(layer, "layers", None) or keras.tree.flatten(
         [value for name, value in vars(layer).items() if not name.startswith("_")]
     )
-    nested = [_layers(child) for child in children if isinstance(child, keras.Layer)]
+    nested = [layers_in(child) for child in children if isinstance(child, keras.Layer)]
     return [layer, *(inner for group in nested for inner in group)]
 
 

@@ -1,4 +1,4 @@
-"""The trimmed loss as a Keras metric."""
+"""The trimmed loss as a Keras metric. It also scores the tuner's trials."""
 
 from typing import Any
 
@@ -60,7 +60,10 @@ class TrimmedLoss(keras.metrics.Metric):
     def result_of(self, snapshots: tf.Tensor) -> tf.Tensor:
         """Returns the trimmed loss of a snapshot, or of each of a stack of them."""
         errors, weights = (tf.linalg.matrix_transpose(t) for t in tf.unstack(snapshots, 2, axis=-2))
-        return weighted_trimmed_loss(errors, weights, self.keep)
+        counted = tf.reduce_sum(tf.cast(weights > 0, tf.int32), -1)
+        # Rows that count nowhere have no error, so they take the first places among the kept.
+        kept = tf.shape(errors)[-1] - tf.nn.relu(counted - trimming.kept_count(self.keep, counted))
+        return tf.reduce_mean(trimming.trimmed_mean_square(errors, kept, weights), -1)
 
     def result(self) -> tf.Tensor:
         """Returns the trimmed loss of all rows since the last reset."""
@@ -74,14 +77,6 @@ class TrimmedLoss(keras.metrics.Metric):
     def get_config(self) -> dict[str, Any]:
         """Returns the arguments that make this metric again."""
         return {**super().get_config(), "keep": self.keep}
-
-
-def weighted_trimmed_loss(errors: tf.Tensor, weights: tf.Tensor, keep: Any) -> tf.Tensor:
-    """Returns T_h over the last axis, averaged over the one before. Zero weights count nowhere."""
-    counted = tf.reduce_sum(tf.cast(weights > 0, tf.int32), -1)
-    # Rows that count nowhere have no error, so they take the first places among the kept.
-    kept = tf.shape(errors)[-1] - tf.nn.relu(counted - trimming.kept_count(keep, counted))
-    return tf.reduce_mean(trimming.trimmed_mean_square(errors, kept, weights), -1)
 
 
 def _table(values: Any) -> tf.Tensor:

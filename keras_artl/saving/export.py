@@ -8,40 +8,43 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from keras_artl.fitted import Fitted
+from keras_artl.diagnostics.calibration import COVERAGE
+from keras_artl.result import FitResult
+from keras_artl.saving.files import AnyPath, staged
 
-COVERAGE = 0.9
-MARKS, STALE = ("saved_model.pb", "variables/variables.index"), ("fingerprint.pb",)
+_MARKS, _STALE = ("saved_model.pb", "variables/variables.index"), ("fingerprint.pb",)
 
 
-def write(fitted: Fitted, folder: Path) -> None:
+def write(result: FitResult, path: AnyPath) -> None:
     """Writes `serving_default`, with `lower` and `upper` if the model has intervals."""
-    record = fitted.current()
-    calibration, multiples = record.calibration, None
-    if record.calibrated and calibration is not None and calibration.covers(COVERAGE):
-        multiples = calibration.multiples(COVERAGE)
+    calibration = result.calibration if result.has_intervals else None
+    multiples = calibration.multiples(COVERAGE) if calibration else None
 
     def serve(*raw: tf.Tensor) -> dict[str, tf.Tensor]:
-        prediction, *sd = fitted.serve(raw, with_sd=multiples is not None)
+        prediction, *sd = result.serve(raw, with_sd=multiples is not None)
         if multiples is None:
             return {"prediction": prediction}
         reach = sd[0] * multiples
         return {"prediction": prediction, "lower": prediction - reach, "upper": prediction + reach}
 
-    fields = record.encoder.fields
+    fields = result.encoder.fields
     names = _stand_ins([f.name for f in fields])
     specs = [
         tf.TensorSpec(spec.shape, spec.dtype, name)
         for spec, name in zip(
-            record.encoder.signature, names or [f.name for f in fields], strict=True
+            result.encoder.signature, names or [f.name for f in fields], strict=True
         )
     ]
     module: Any = tf.Module()
-    module.weights = [variable.value for variable in fitted.network.variables]
+    module.weights = [variable.value for variable in result.network.variables]
     module.serve = tf.function(serve, input_signature=specs)
-    tf.saved_model.save(module, str(folder), signatures={"serving_default": module.serve})
-    if names:
-        _rename_inputs(folder, names)
+    with staged(path, _MARKS, _STALE) as folder:
+        try:
+            tf.saved_model.save(module, str(folder), signatures={"serving_default": module.serve})
+        except tf.errors.OpError as error:
+            raise OSError(f"The export could not be written: {error.message}") from error
+        if names:
+            _rename_inputs(folder, names)
 
 
 def _stand_ins(names: list[str]) -> dict[str, str]:

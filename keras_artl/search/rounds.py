@@ -12,10 +12,10 @@ import numpy as np
 from keras_artl.arrays import Array
 from keras_artl.data.targets import TargetScale
 from keras_artl.diagnostics.judge import Judge
-from keras_artl.selection import consensus
-from keras_artl.selection.contenders import Contender, train_all
-from keras_artl.selection.result import Candidate
-from keras_artl.selection.trials import Course, Task
+from keras_artl.search import consensus
+from keras_artl.search.contenders import Contender, train_all
+from keras_artl.search.trials import Course, Task
+from keras_artl.selection import Candidate
 
 ROUNDS = 6
 _PILOTS = 3
@@ -42,7 +42,7 @@ class Search:
         effort: float,
     ) -> None:
         self.contenders, self.task, self.runs = contenders, task, runs
-        self.counted = task.weights > 0
+        self.counted = task.sample_weight > 0
         self.flagged = (runs >= 0) & self.counted & (keep != 1)
         self.units = TargetScale.identity(task.y.shape[1])
         self.expected = np.zeros(task.y.shape)
@@ -88,7 +88,7 @@ class Search:
     def current_task(self) -> Task:
         """Returns the task without its flagged rows, in the members' units."""
         y = np.where(self.clean, self.units.encode(self.task.y), 0)
-        return self.task._replace(y=y, weights=self.task.weights * self.clean)
+        return self.task._replace(y=y, sample_weight=self.task.sample_weight * self.clean)
 
     def _restart(self, first: bool) -> None:
         if self._rescale and not first:
@@ -120,7 +120,7 @@ class Search:
         else:
             within = np.minimum(sizes, 2 * self.bounds() / self.units.scale)
             losses = within * (2 * sizes - within)
-        weights = self.task.weights * self.clean * times
+        weights = self.task.sample_weight * self.clean * times
         return np.asarray(np.einsum("cnk,nk->c", losses, weights) / weights.sum())
 
     def _blend(self, pilot: bool) -> list[int]:
@@ -128,7 +128,7 @@ class Search:
 
         Doing so under several reweightings of the rows keeps a lucky candidate from taking all.
         """
-        if not self.contenders[0].is_built_in:
+        if not self.contenders[0].learner.generates:
             return [int(self._errors(self._predictions, pilot).argmin())]
         every, doubts = [], self._doubts()
         for times in self._random.gamma(2, size=(_RESAMPLES, len(self.task.y), 1)):
@@ -145,7 +145,7 @@ class Search:
 
         On few rows, one of many flexible candidates beats the simplest by luck alone.
         """
-        decades = [-c.rungs + (c.name != "smooth") for c in self.contenders]
+        decades = [-c.rungs + (c.design.name != "smooth") for c in self.contenders]
         return _DOUBT * np.concatenate(decades) / self.clean.sum()
 
     def _judge(self, pilot: bool, spare: bool = True) -> float:
@@ -200,7 +200,6 @@ class Search:
     def _record(self, final: bool = False) -> None:
         errors = iter(self._errors(self._predictions) * np.mean(self.units.scale**2))
         for c in self.contenders:
-            for rung, (strength, decay) in enumerate(zip(c.strengths, c.decays, strict=True)):
+            for rung in range(len(c.rungs)):
                 share = final * self.picks.count((c, rung)) / len(self.picks)
-                settings = (c.name, c.order, c.power, float(strength), float(decay))
-                self.candidates.append(Candidate(*settings, float(next(errors)), share, final))
+                self.candidates.append(c.candidate(rung, float(next(errors)), share, final))

@@ -7,6 +7,8 @@ import numpy as np
 
 from keras_artl.settings import Settings
 
+WIDTH = 32
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -42,7 +44,7 @@ class Block:
     order: int
     power: float
     strengths: list[float]
-    width: int = 32
+    width: int = WIDTH
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,14 +98,15 @@ class Selection:
         return sum(len(block.strengths) for block in self.blocks)
 
     def honours(self, settings: Settings) -> bool:
-        """Says whether it uses every number that `settings` fixes."""
+        """Says whether it uses every number that `settings` fixes, and obeys `max_keep`."""
         used: dict[str, Sequence[float]] = {
             "strength": [strength for block in self.blocks for strength in block.strengths],
             "keep": self.keeps,
             "order": [block.order for block in self.blocks],
             "power": [block.power for block in self.blocks],
         }
-        return all(getattr(settings, name) in (None, v) for name in used for v in used[name])
+        fixed = all(getattr(settings, name) in (None, v) for name in used for v in used[name])
+        return fixed and max(self.keeps) <= settings.max_keep
 
     def __repr__(self) -> str:
         head = (

@@ -1,11 +1,9 @@
 """Checked data in the user's units: what `fit`, `evaluate` and the tuner start from."""
 
-import hashlib
 import math
-import zlib
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -13,19 +11,17 @@ import numpy as np
 from keras_artl.arrays import Array
 from keras_artl.data import columns, fields, streams
 from keras_artl.data.fields import Field
-from keras_artl.limits import MAX_OUTPUTS, check_number
-
-_MIXER = 0x9E3779B97F4A7C15
+from keras_artl.limits import MAX_OUTPUTS, MIN_ROWS, check_number
 
 
 @dataclass(frozen=True, eq=False)
-class Samples:
+class Source:
     """Features by field, and targets shaped (rows, outputs), NaN where they count nowhere."""
 
     fields: list[Field]
     values: list[Array]
     y: Array
-    weights: Array | None
+    sample_weight: Array | None
     groups: Array | None
     index: Any
     output_names: list[str]
@@ -40,20 +36,21 @@ class Samples:
     def counted(self) -> Array:
         """Which targets are present and have a weight, shaped like `y`."""
         present: Array = ~np.isnan(self.y)
-        return present if self.weights is None else present & (self.weights[:, None] > 0)
+        weights = self.sample_weight
+        return present if weights is None else present & (weights[:, None] > 0)
 
-    def take(self, rows: slice | Array) -> "Samples":
+    def take(self, rows: slice | Array) -> "Source":
         """Returns some of the rows."""
         return replace(
             self,
             values=[array[rows] for array in self.values],
             y=self.y[rows],
-            weights=None if self.weights is None else self.weights[rows],
+            sample_weight=None if self.sample_weight is None else self.sample_weight[rows],
             groups=None if self.groups is None else self.groups[rows],
             index=None if self.index is None else self.index[rows],
         )
 
-    def split(self, share: float) -> tuple["Samples", "Samples"]:
+    def split(self, share: float) -> tuple["Source", "Source"]:
         """Sets the last rows aside for validation, as Keras does."""
         cut = math.floor(len(self.y) * (1 - check_number("validation_split", share, 0, 1)))
         first, last = self.take(slice(cut)), self.take(slice(cut, None))
@@ -63,31 +60,21 @@ class Samples:
             )
         return first, last
 
-    def row_hashes(self) -> Array:
-        """Returns 64 bits a row that are equal for equal rows, whatever their dtype."""
-        hashes = np.full(len(self.y), zlib.crc32(repr(self.fields).encode()), np.uint64)
-        for array in (*self.values, self.y, self.weights):
-            if array is not None:
-                size = 1 + 2**17 // array[:1].size
-                for start in range(0, len(array), size):
-                    rows = slice(start, start + size)
-                    hashes[rows] = hashes[rows] * np.uint64(_MIXER) + _hashed(array[rows])
-        return hashes
+    def relative_weights(self) -> Array:
+        """Returns a weight for each target. They average 1, so λ does not depend on their unit."""
+        weights = self.counted.astype(np.float32)
+        if self.sample_weight is not None:
+            weights *= (self.sample_weight / self.sample_weight[self.used].mean())[:, None]
+        return weights
 
-    def fingerprint(self, hashes: Array) -> str:
-        """Returns a digest of the rows, in order, and of their groups."""
-        groups = b"" if self.groups is None else self.groups.tobytes()
-        return hashlib.sha256(hashes.tobytes() + groups).hexdigest()
-
-
-def _hashed(values: Array) -> Array:
-    if values.dtype == object:
-        values = np.array([zlib.crc32(text.encode()) for text in values])
-    bits = values.reshape(len(values), -1).astype(np.float64, order="C").view(np.uint64)
-    for _ in range(2):
-        bits ^= bits >> np.uint64(32)
-        bits *= np.arange(1, 2 * bits.shape[1], 2, dtype=np.uint64) * np.uint64(_MIXER)
-    return np.asarray(bits.sum(axis=1))
+    def require(self, least: int, purpose: str, advice: str = "") -> None:
+        """Refuses an output that has too few usable targets."""
+        for name, count in zip(self.output_names, self.counted.sum(axis=0), strict=True):
+            if count < least:
+                raise ValueError(
+                    f"{purpose} needs at least {least} rows with a target, but {name!r} has "
+                    f"{count} sample(s).{advice}"
+                )
 
 
 def read_features(x: Any, known: list[Field]) -> list[Array]:
@@ -97,13 +84,6 @@ def read_features(x: Any, known: list[Field]) -> list[Array]:
     return fields.match(known, columns.read(x, "x"))
 
 
-class Training(NamedTuple):
-    """The rows to learn from, and those to validate on."""
-
-    samples: Samples
-    validation: Samples | None
-
-
 def read_training(
     x: Any = None,
     y: Any = None,
@@ -111,32 +91,29 @@ def read_training(
     groups: Any = None,
     validation_data: Any = None,
     validation_split: float = 0.0,
-) -> Training:
-    """Reads the data arguments of `fit`."""
-    samples = read_samples(x, y, sample_weight, groups)
-    if validation_data is None:
-        return (
-            Training(*samples.split(validation_split))
-            if validation_split
-            else Training(samples, None)
-        )
-    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(validation_data)
-    try:
-        return Training(
-            samples, read_samples(x, y, sample_weight, None, samples.fields, samples.output_names)
-        )
-    except ValueError as error:
-        raise ValueError(f"In `validation_data`: {error}") from None
+) -> tuple[Source, Source | None]:
+    """Reads the data arguments of `fit`. Returns the rows to learn from, and to validate on."""
+    source, validation = read_source(x, y, sample_weight, groups), None
+    if validation_data is not None:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(validation_data)
+        try:
+            validation = read_source(x, y, sample_weight, None, source.fields, source.output_names)
+        except ValueError as error:
+            raise ValueError(f"In `validation_data`: {error}") from None
+    elif validation_split:
+        source, validation = source.split(validation_split)
+    source.require(MIN_ROWS, "A fit")
+    return source, validation
 
 
-def read_samples(
+def read_source(
     x: Any,
     y: Any = None,
     sample_weight: Any = None,
     groups: Any = None,
     known: list[Field] | None = None,
     output_names: list[str] | None = None,
-) -> Samples:
+) -> Source:
     """Reads and checks data. New rows must have the `known` fields and the `output_names`."""
     stream_batch = None
     if streams.is_stream(x):
@@ -160,10 +137,10 @@ def read_samples(
         if array is not None and len(array) != rows:
             raise ValueError(f"`x` has {rows} rows, but `{argument}` has {len(array)}.")
     index = _shared_index(x, y)
-    samples = Samples(known, values, targets, weights, labels, index, names, stream_batch)
-    if not samples.counted.any():
+    source = Source(known, values, targets, weights, labels, index, names, stream_batch)
+    if not source.counted.any():
         raise ValueError("`y` has no usable target: each is NaN or has a `sample_weight` of zero.")
-    return samples
+    return source
 
 
 def _shared_index(x: Any, y: Any) -> Any:

@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from keras_artl.arrays import Array
 
-RATE = 0.03
 _FREQUENCIES = (1.0, 10.0)
 
 
@@ -28,7 +27,7 @@ class Family:
     hidden: list[int]
 
     @classmethod
-    def named(cls, name: str, width: int = 32) -> "Family":
+    def named(cls, name: str, width: int) -> "Family":
         """Returns "smooth", "steps" or "waves" at a given width."""
         half = width // 2
         return {
@@ -51,6 +50,7 @@ class Perceptrons(keras.Layer):
     ) -> None:
         super().__init__(name=family.name, dtype="float32")
         self.family, self.size, self.decays = family, size, decays
+        self.form = (family, size, features, outputs, decays)
         self.by_name = {
             name: self.add_weight(
                 (size, *shape), "zeros", name=name, trainable=not name.startswith("fixed")
@@ -58,11 +58,6 @@ class Perceptrons(keras.Layer):
             for name, shape in _shapes(family, features, outputs).items()
         }
         self.built = True
-
-    @property
-    def ordered(self) -> list[keras.Variable]:
-        """The variables in the order of `initial_weights`."""
-        return [self.by_name[name] for name in sorted(self.by_name)]
 
     def at(self, points: tf.Tensor) -> tf.Tensor:
         """Runs each member on its own points, or on one set for all."""
@@ -137,8 +132,8 @@ class Ensemble(keras.Layer):
 
 def initial_weights(
     family: Family, size: int, x: Array, y: Array, random: np.random.Generator
-) -> dict[str, Array]:
-    """Returns random weights, suited to a sample of the data, whose output is zero."""
+) -> list[Array]:
+    """Returns random `Perceptrons.variables`, suited to a sample of the data, that output zero."""
     x = x.reshape(len(x), -1)
     features = x.shape[1]
     # A one-hot column is mostly zero, so count the inputs by their mean square, not their number.
@@ -154,7 +149,7 @@ def initial_weights(
         w["wave_bias"] = random.uniform(-np.pi, np.pi, w["wave_bias"].shape)
     if family.steps:
         _place_steps(w["fixed_axes"], w["fixed_places"], x, y, random)
-    return {name: w[name].astype(np.float32) for name in sorted(w)}
+    return [w[name].astype(np.float32) for name in sorted(w, key=lambda n: n.startswith("fixed"))]
 
 
 def _place_steps(

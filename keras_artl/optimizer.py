@@ -1,7 +1,7 @@
 """Stochastic gradient-supergradient descent."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,15 @@ from keras_artl.training.xi import Xi
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.99, 1e-8
 _WARM_UP = 0.05
+SCRATCH = "sgsd_scratch"
+
+
+class Absorbed(NamedTuple):
+    """Which of a batch's rows are kept, r − ξ, and (gradient, ξ) if ξ is trained like a weight."""
+
+    is_kept: tf.Tensor
+    left: tf.Tensor
+    gradients: tuple[tuple[tf.Tensor, keras.Variable], ...] = ()
 
 
 @keras.saving.register_keras_serializable(package="keras_artl")
@@ -38,44 +47,66 @@ class SGSD(keras.optimizers.Optimizer):
     """
 
     def __init__(self, learning_rate: Any = "auto", adaptive: bool = True, **kwargs: Any) -> None:
-        automatic = isinstance(learning_rate, str) and learning_rate == "auto"
-        rate = 0.01 if automatic else learning_rate
         kwargs.setdefault("name", "sgsd")
-        super().__init__(learning_rate=float(rate) if isinstance(rate, int) else rate, **kwargs)
-        self.adaptive, self.automatic = adaptive, automatic and adaptive
+        super().__init__(learning_rate=_number(learning_rate), **kwargs)
+        self.adaptive, self.automatic = adaptive, adaptive and _is_auto(learning_rate)
         # The annealing's first step, length and peak factor. No length means a constant rate.
         self._course = self.add_variable((3,), dtype="float32", name="course")
+        self._correction: tf.Tensor | None = None
+
+    @property
+    def learning_rate(self) -> Any:
+        """The rate of the next step. Setting a number ends the automatic schedule."""
+        rate = super().learning_rate
+        if not self.automatic:
+            return rate
+        first, steps, peak = tf.unstack(tf.convert_to_tensor(self._course))
+        progress = tf.minimum((tf.cast(self.iterations, tf.float32) - first) / steps, 1)
+        factor = tf.minimum(progress / _WARM_UP, tf.square(tf.cos(math.pi / 2 * progress)))
+        return tf.cast(rate, tf.float32) * tf.where(steps > 0, peak * factor, 1)
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        keras.optimizers.Optimizer.learning_rate.fset(self, _number(rate))  # type: ignore[attr-defined]
+        self.automatic = self.adaptive and _is_auto(rate)
+        self._course.assign([0.0, 0.0, 0.0])
+
+    def anneal(self, rate: float, steps: int, done: int = 0) -> None:
+        """Warms up to `rate` and decays by a cosine, over `steps` of which `done` are past."""
+        self.learning_rate = rate
+        self.automatic, each = True, self.gradient_accumulation_steps or 1
+        first, updates = int(tf.convert_to_tensor(self.iterations)) - done // each, steps // each
+        # A short course after a long one peaks lower, or it would undo more than it could mend.
+        peak = math.sqrt(updates / max(first + updates, updates, 1))
+        self._course.assign([first - 0.5, updates, peak])
 
     def build(self, variables: list[keras.Variable]) -> None:
         """Creates Adam's two moments for each variable."""
         if self.built:
             return
         super().build(variables)
-        followed = variables if self.adaptive else []
-        self._means = [self.add_variable_from_reference(v, "mean") for v in followed]
-        self._squares = [self.add_variable_from_reference(v, "square") for v in followed]
-        self._scratch = [self.add_variable_from_reference(v, "scratch") for v in followed]
-
-    def anneal(self, steps: int, done: int = 0) -> None:
-        """Scales the rate by a warm-up and cosine decay over `steps`, of which `done` are past."""
-        first = int(tf.convert_to_tensor(self.iterations)) - done
-        # A short course after a long one peaks lower, or it would undo more than it could mend.
-        self._course.assign([first + 0.5, steps, math.sqrt(steps / max(first + steps, steps, 1))])
+        self._means, self._squares, self._scratch = (
+            [self.add_variable_from_reference(v, name) for v in variables if self.adaptive]
+            for name in ("mean", "square", SCRATCH)
+        )
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
         """Takes one step on θ."""
-        if self.adaptive:
-            # Once for all variables: a small step costs its number of ops, not its arithmetic.
-            self._step_size = self._adam_step_size()
-        super().apply(grads, trainable_variables)
+        # Once for all variables: a small step costs its number of ops, not its arithmetic.
+        self._correction = self._bias_correction()
+        try:
+            super().apply(grads, trainable_variables)
+        finally:
+            self._correction = None
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         """Moves one variable of θ."""
         dtype = tf.as_dtype(variable.dtype)
-        gradient = tf.convert_to_tensor(gradient, dtype)
+        gradient, rate = tf.convert_to_tensor(gradient, dtype), tf.cast(learning_rate, tf.float32)
         if not self.adaptive:
-            self.assign_sub(variable, tf.cast(self._omega(learning_rate), dtype) * gradient)
+            self.assign_sub(variable, tf.cast(self._omega(rate), dtype) * gradient)
             return
+        correction = self._bias_correction() if self._correction is None else self._correction
         # The base class offers subclasses no public way to find a variable's slots.
         index = self._get_variable_index(variable)
         # AMSGrad whose running maximum starts each step at zero is Adam. TensorFlow's own Adam op
@@ -89,7 +120,7 @@ class SGSD(keras.optimizers.Optimizer):
             vhat=scratch.handle,
             beta1_power=tf.zeros((), dtype),
             beta2_power=tf.zeros((), dtype),
-            lr=tf.cast(self._step_size, dtype),
+            lr=tf.cast(rate * correction, dtype),
             beta1=tf.constant(_BETA_1, dtype),
             beta2=tf.constant(_BETA_2, dtype),
             epsilon=tf.constant(_EPSILON, dtype),
@@ -98,21 +129,29 @@ class SGSD(keras.optimizers.Optimizer):
 
     def update_xi(
         self, xi: Xi, rows: tf.Tensor | None, residuals: tf.Tensor, shares: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Moves the batch's ξ. Returns which rows are kept, and the r − ξ that θ's gradient uses.
+    ) -> Absorbed:
+        """Moves the batch's ξ. If ξ is trained like a weight, gives its gradient instead.
 
         Args:
             xi: The row variables.
             rows: The batch's row numbers, or `None` for all rows.
-            residuals: The batch's residuals.
+            residuals: The batch's residuals, shaped as ξ is.
             shares: Each row's weight in U: 1/n, when all rows are in the batch and unweighted.
         """
-        if self.adaptive:
-            return xi.land(rows, residuals)
+        if self.lands(xi):
+            return Absorbed(*xi.land(rows, residuals))
         is_kept, values = xi.read(rows, residuals)
         gradient = shares * trimming.xi_slope(residuals, values, is_kept)
-        xi.write(rows, values - self._omega(self.learning_rate) * gradient)
-        return is_kept, residuals - values
+        if not xi.trainable:
+            xi.write(rows, values - self._omega(self.learning_rate) * gradient)
+            return Absorbed(is_kept, residuals - values)
+        if rows is not None:
+            gradient = tf.scatter_nd(rows[:, None], gradient, xi.values.shape)
+        return Absorbed(is_kept, residuals - values, ((gradient, xi.values),))
+
+    def lands(self, xi: Xi) -> bool:
+        """Says whether each step puts ξ at its minimiser, and does not move it by a gradient."""
+        return self.adaptive and not xi.trainable
 
     def get_config(self) -> dict[str, Any]:
         """Returns the arguments that make this optimizer again."""
@@ -123,10 +162,14 @@ class SGSD(keras.optimizers.Optimizer):
         elapsed = tf.cast(self.iterations, tf.float32)
         return tf.cast(learning_rate, tf.float32) * tf.math.rsqrt(1 + elapsed)
 
-    def _adam_step_size(self) -> tf.Tensor:
+    def _bias_correction(self) -> tf.Tensor:
         step = tf.cast(self.iterations, tf.float32) + 1
-        first, steps, peak = tf.unstack(tf.convert_to_tensor(self._course))
-        progress = tf.minimum((step - first) / steps, 1)
-        factor = tf.minimum(progress / _WARM_UP, tf.square(tf.cos(math.pi / 2 * progress)))
-        rate = tf.cast(self.learning_rate, tf.float32) * tf.where(steps > 0, peak * factor, 1)
-        return rate * tf.sqrt(1 - _BETA_2**step) / (1 - _BETA_1**step)
+        return tf.sqrt(1 - _BETA_2**step) / (1 - _BETA_1**step)
+
+
+def _is_auto(rate: Any) -> bool:
+    return isinstance(rate, str) and rate == "auto"
+
+
+def _number(rate: Any) -> Any:
+    return 0.01 if _is_auto(rate) else float(rate) if isinstance(rate, int) else rate

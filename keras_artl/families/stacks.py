@@ -1,13 +1,15 @@
 """Stacks of networks that share one training step, along a leading axis of members."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_artl.arrays import Array
+from keras_artl.arrays import Array, Nest
+from keras_artl.maths.variation import Points, mean_variation
 
 
 class Stack(Protocol):
@@ -25,11 +27,45 @@ class Stack(Protocol):
     def trainable_variables(self) -> list[keras.Variable]:
         """θ."""
 
-    def on_batch(self, x: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    def on_batch(self, x: Nest) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Runs every member on one batch in training mode, and returns its regularisers too."""
 
-    def at(self, points: tf.Tensor) -> tf.Tensor:
+    def at(self, points: Nest) -> tf.Tensor:
         """Runs each member in inference mode on its own points, or on one set for all."""
+
+
+class Members(NamedTuple):
+    """Stacks that train together, with the k and q of each one's penalty."""
+
+    stacks: Sequence[Stack]
+    penalties: Sequence[tuple[int, float]]
+
+    @property
+    def size(self) -> int:
+        """The number of members."""
+        return sum(stack.size for stack in self.stacks)
+
+    def on_batch(self, x: Nest) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns every member's outputs in training mode, and the sum of their regularisers."""
+        outputs, losses = zip(*(stack.on_batch(x) for stack in self.stacks), strict=True)
+        sums = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in tf.nest.flatten(losses)]
+        return tf.concat(outputs, 0), tf.add_n(sums or [tf.zeros(())])
+
+    def variation(self, points: Points) -> tf.Tensor:
+        """Returns each member's estimate of C_{k,q}."""
+        pairs = zip(self.stacks, self.penalties, strict=True)
+        return tf.concat([mean_variation(s.at, s.size, points, *kq) for s, kq in pairs], 0)
+
+    def at(self, x: Nest) -> tf.Tensor:
+        """Returns every member's outputs in inference mode."""
+        for_all = tf.nest.map_structure(lambda part: part[None], x)
+        return tf.concat([stack.at(for_all) for stack in self.stacks], 0)
+
+    def start_from(self, weights: list[list[Array]]) -> None:
+        """Takes a list of weights for each stack. An empty one leaves that stack as it is."""
+        for stack, values in zip(self.stacks, weights, strict=True):
+            for variable, value in zip(stack.variables if values else [], values, strict=True):
+                variable.assign(value.reshape(variable.shape))
 
 
 class Single:
@@ -42,21 +78,22 @@ class Single:
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """Every variable, trainable or not."""
-        return list(self.network.variables)
+        """Every variable, in the order of `Copies.variables`."""
+        return [*self.network.trainable_variables, *self.network.non_trainable_variables]
 
     @property
     def trainable_variables(self) -> list[keras.Variable]:
         """θ."""
         return list(self.network.trainable_variables)
 
-    def on_batch(self, x: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    def on_batch(self, x: Nest) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Runs the network in training mode, and returns its regularisers too."""
-        return as_table(self.network(x, training=True))[None], list(self.network.losses)
+        return tf.expand_dims(as_table(self.network(x, training=True)), 0), self.network.losses
 
-    def at(self, points: tf.Tensor) -> tf.Tensor:
+    def at(self, points: Nest) -> tf.Tensor:
         """Runs the network in inference mode."""
-        return as_table(self.network(tf.squeeze(points, 0), training=False))[None]
+        x = tf.nest.map_structure(lambda part: tf.squeeze(part, 0), points)
+        return tf.expand_dims(as_table(self.network(x, training=False)), 0)
 
 
 class Copies:
@@ -68,7 +105,7 @@ class Copies:
         self._state = [_stacked(v, size) for v in network.non_trainable_variables]
         self.variables = self.trainable_variables + self._state
 
-    def on_batch(self, x: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    def on_batch(self, x: Nest) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Runs every copy on one batch in training mode, and returns its regularisers too."""
 
         def one(weights: list[tf.Tensor], state: list[tf.Tensor]) -> Any:
@@ -80,19 +117,20 @@ class Copies:
         outputs, state, losses = self._each(one)
         for variable, value in zip(self._state, state, strict=True):
             variable.assign(value)
-        return outputs, [tf.reduce_sum(loss) for loss in losses]
+        return outputs, losses
 
-    def at(self, points: tf.Tensor) -> tf.Tensor:
+    def at(self, points: Nest) -> tf.Tensor:
         """Runs each copy in inference mode."""
 
-        def one(weights: list[tf.Tensor], state: list[tf.Tensor], *own: tf.Tensor) -> tf.Tensor:
-            x = own[0] if own else points[0]
+        def one(weights: list[tf.Tensor], state: list[tf.Tensor], *own: Nest) -> tf.Tensor:
+            x = own[0] if own else tf.nest.map_structure(lambda part: part[0], points)
             return as_table(self.network.stateless_call(weights, state, x, training=False)[0])
 
-        outputs: tf.Tensor = self._each(one, *([points] if points.shape[0] == self.size else []))
+        each_own = tf.nest.flatten(points)[0].shape[0] == self.size
+        outputs: tf.Tensor = self._each(one, *([points] if each_own else []))
         return outputs
 
-    def _each(self, function: Callable[..., Any], *more: tf.Tensor) -> Any:
+    def _each(self, function: Callable[..., Any], *more: Nest) -> Any:
         groups = (self.trainable_variables, self._state)
         arguments = (*([tf.convert_to_tensor(v) for v in group] for group in groups), *more)
         if self.size > 1:
@@ -103,15 +141,15 @@ class Copies:
         return keras.tree.map_structure(lambda tensor: tf.convert_to_tensor(tensor)[None], only)
 
 
-def network_variables(network: keras.Layer) -> list[keras.Variable]:
-    """Returns a network's variables in the order of `Copies.variables`."""
-    return [*network.trainable_variables, *network.non_trainable_variables]
-
-
 def assign(variables: Sequence[keras.Variable], values: Sequence[Array]) -> None:
     """Sets each variable."""
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
+
+
+def keep(variables: Sequence[keras.Variable]) -> Callable[[], None]:
+    """Returns a function that gives the variables their present values back."""
+    return functools.partial(assign, variables, [variable.numpy() for variable in variables])
 
 
 def as_table(outputs: Any) -> tf.Tensor:

@@ -1,0 +1,110 @@
+"""The interface through which the rest of the package knows what is being fitted."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_artl.arrays import Array
+from keras_artl.data.features import Encoder
+from keras_artl.data.rows import Rows
+from keras_artl.data.source import Source
+from keras_artl.families.stacks import Stack
+from keras_artl.settings import Settings
+
+
+class Recipe(NamedTuple):
+    """A family and a penalty for the search to try, at λ = 10^(rung + offset) along a ladder."""
+
+    name: str
+    order: int
+    power: float
+    ladder: Array
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Form:
+    """What decides a fit's variables. `blocks` gives each one's family, width and members."""
+
+    shape: list[int]
+    outputs: int
+    blocks: list[list[Any]]
+    decays: bool
+
+
+class Learner(ABC):
+    """Makes networks for the search and for the final fit.
+
+    Weights are lists in the order of `Stack.variables`, with a leading axis of members.
+
+    Attributes:
+        network: The network that Keras stores by itself, and that outlives every fit; or `None`.
+        initial: Its `weights` before any fit, so that cross-validation starts without the rows.
+        generates: Whether it can make any number of members, of any width, in any units. The
+            search then averages several, and trains them side by side.
+        quick: Whether members train as one stack, so that the search can afford its full effort.
+    """
+
+    network: keras.Layer | None = None
+    initial: list[Array] | None = None
+    generates: bool = False
+    quick: bool = True
+
+    @property
+    @abstractmethod
+    def rate(self) -> float:
+        """A learning rate that suits the networks."""
+
+    @abstractmethod
+    def suit(
+        self, source: Source, settings: Settings, initial: list[Array] | None
+    ) -> tuple["Learner", Encoder]:
+        """Returns itself as suited to the rows, and their encoder. Refuses what cannot work."""
+
+    @abstractmethod
+    def plain(
+        self, settings: Settings, rows: Rows, random: np.random.Generator
+    ) -> tuple[str, int, list[Array]]:
+        """Returns the family, the usual k and the starting weights of a fit without a search."""
+
+    @abstractmethod
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        """Returns what the search should compare."""
+
+    @abstractmethod
+    def stack(self, name: str, size: int, width: int) -> Stack:
+        """Returns a stack for the search, of `size` members or of a whole fraction of that."""
+
+    @abstractmethod
+    def start(
+        self, name: str, size: int, width: int, x: Array, y: Array, random: np.random.Generator
+    ) -> list[Array]:
+        """Returns weights that have not learned from any targets."""
+
+    @abstractmethod
+    def assemble(self, form: Form, present: keras.Layer | None) -> tuple[keras.Layer, list[Stack]]:
+        """Returns a fit's network and its stacks. It is the `present` one if that has this form."""
+
+    def decayed(self, weights: list[Array], decays: Array) -> list[Array]:
+        """Returns `weights` with each member's weight decay set, if the networks have one."""
+        return weights
+
+    def matched(self, initial: list[Array] | None, trainable_first: bool) -> list[Array] | None:
+        """Returns a saved `initial` in the order of the network's weights, if it fits them."""
+        return None
+
+    def stored(self, network: keras.Layer) -> dict[str, keras.Variable]:
+        """Returns, by name, those of a fit's variables that Keras does not store by itself."""
+        return {}
+
+
+def refuse_unless(same_network: bool) -> None:
+    """Refuses a saved fit that another kind of learner made."""
+    if not same_network:
+        raise ValueError(
+            "These weights are of another network. Make the model with the same `network` "
+            "argument as the one that was saved."
+        )

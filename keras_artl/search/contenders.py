@@ -1,0 +1,129 @@
+"""The kinds of model that the search compares, each along a ladder from flexible to stiff."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from keras_artl.arrays import Array
+from keras_artl.families.learner import Learner, Recipe
+from keras_artl.search.trials import Course, Design, Task, Trials
+from keras_artl.selection import WIDTH, Block, Candidate
+from keras_artl.settings import Settings
+
+
+@dataclass(eq=False)
+class Contender:
+    """One family, order and power. It has a member for every rung of its ladder and every fold.
+
+    `strength` is the user's λ, if that is fixed. The rungs then set only the weight decay.
+    """
+
+    recipe: Recipe
+    design: Design
+    trials: Trials
+    strength: float | None
+    folds: int
+    weights: list[Array] = field(default_factory=list)
+    rungs: Array = field(default_factory=lambda: np.zeros(0))
+
+    @classmethod
+    def of(
+        cls, learner: Learner, recipe: Recipe, settings: Settings, task: Task, trims: bool = False
+    ) -> "Contender":
+        """Returns a contender that has no members yet."""
+        name, order, power, ladder, _ = recipe
+        folds = int(task.folds.max()) + 1
+        size = len(ladder) * folds
+        design = Design(learner, name, size, WIDTH, order, power, settings.samples, trims)
+        return cls(recipe, design, Trials.of(design, task.x.shape[1:]), settings.strength, folds)
+
+    @property
+    def learner(self) -> Learner:
+        """What makes its members."""
+        return self.design.learner
+
+    @property
+    def strengths(self) -> Array:
+        """λ at each rung."""
+        own = 10 ** (self.rungs + self.recipe.offset)
+        return own if self.strength is None else np.full(len(own), self.strength)
+
+    @property
+    def decays(self) -> Array:
+        """The weight decay of generated members at each rung."""
+        return 10**self.rungs * self.learner.generates
+
+    def block(self, strengths: Array) -> Block:
+        """Describes some of its members as part of a final model."""
+        design = self.design
+        return Block(design.name, design.order, design.power, strengths.tolist(), design.width)
+
+    def candidate(self, rung: int, error: float, share: float, refined: bool = True) -> Candidate:
+        """Describes one rung, with its score."""
+        kind = (self.design.name, self.design.order, self.design.power)
+        strength, decay = float(self.strengths[rung]), float(self.decays[rung])
+        return Candidate(*kind, strength, decay, error, share, refined)
+
+    def at(self, picks: list[tuple["Contender", int]]) -> "Contender":
+        """Returns a copy with only the middle one of its picked rungs."""
+        rungs = [rung for contender, rung in picks if contender is self]
+        middle = np.array([rungs[len(rungs) // 2]])
+        return replace(self, weights=self.members(middle), rungs=self.rungs[middle])
+
+    def redesigned(self, task: Task, **changes: Any) -> "Contender":
+        """Returns a copy that trains through other trials."""
+        design = self.design._replace(**changes)
+        return replace(self, design=design, trials=Trials.of(design, task.x.shape[1:]))
+
+    def new_weights(self, size: int, task: Task, random: np.random.Generator) -> list[Array]:
+        """Returns untrained members."""
+        rows = random.permutation(np.flatnonzero(task.sample_weight.any(axis=1)))[:2000]
+        name, width = self.design.name, self.design.width
+        return self.learner.start(name, size, width, task.x[rows], task.y[rows], random)
+
+    def restart(self, task: Task, random: np.random.Generator) -> None:
+        """Spreads new members over the whole ladder."""
+        self.rungs = self.recipe.ladder
+        self.weights = self.new_weights(len(self.rungs) * self.folds, task, random)
+
+    def zoom(self, rung: int) -> None:
+        """Moves to a finer ladder around a rung, with members copied from the nearest."""
+        ladder = self.recipe.ladder
+        spacing = np.ptp(ladder) / max(len(ladder) - 1, 1)
+        finer = self.rungs[rung] + spacing * np.linspace(-0.6, 0.6, len(ladder))
+        # Never copy from a stiffer rung than the best: what it has pruned does not grow back.
+        nearest = np.minimum(np.abs(finer[:, None] - self.rungs).argmin(axis=1), rung)
+        self.weights = self.members(nearest)
+        self.rungs = finer
+
+    def members(self, rungs: Array, folds: Array | None = None) -> list[Array]:
+        """Returns the weights at some rungs: of one given fold each, or else of every fold."""
+        if folds is None:
+            rungs, folds = rungs[:, None], np.arange(self.folds)
+        return [array[(rungs * self.folds + folds).reshape(-1)] for array in self.weights]
+
+    def train(self, task: Task, course: Course, stop: threading.Event | None = None) -> Array:
+        """Trains every member. Returns out-of-fold predictions shaped (rungs, rows, outputs)."""
+        weights = self.learner.decayed(self.weights, np.repeat(self.decays, self.folds))
+        held_out = np.tile(np.arange(self.folds), len(self.rungs))
+        strengths = np.repeat(self.strengths, self.folds)
+        course = course._replace(rate=course.rate * self.learner.rate)
+        self.weights = self.trials.train(weights, strengths, held_out, task, course, stop)
+        outputs = self.trials.predict(self.weights, task.x)
+        by_fold = outputs.reshape(len(self.rungs), self.folds, *outputs.shape[1:])
+        return np.asarray(by_fold[:, task.folds, np.arange(len(task.x))], np.float64)
+
+
+def train_all(contenders: list[Contender], task: Task, course: Course) -> list[Array]:
+    """Trains the contenders, and returns the out-of-fold predictions of each."""
+    # Small stacks leave cores idle, so they train side by side. But copies of one Keras network
+    # must not be traced at the same time.
+    stop = threading.Event()
+    with ThreadPoolExecutor(len(contenders) if contenders[0].learner.generates else 1) as pool:
+        try:
+            return list(pool.map(lambda contender: contender.train(task, course, stop), contenders))
+        finally:
+            stop.set()

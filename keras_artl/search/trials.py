@@ -1,0 +1,183 @@
+"""Trains many members at once, each with its own λ and its own held-out fold."""
+
+import collections
+import functools
+import math
+import threading
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_artl.arrays import Array, in_chunks
+from keras_artl.families import stacks
+from keras_artl.families.learner import Learner
+from keras_artl.maths import trimming
+from keras_artl.maths.variation import Sampler
+from keras_artl.optimizer import SGSD
+from keras_artl.training import step
+from keras_artl.training.loop import Graph, Pacer, repeat
+from keras_artl.training.xi import Xi
+
+_BATCH_SIZE, _PREDICTED_ROWS = 128, 2048
+_MOST_SHARED, _WIDEST_SHARED = 12, 512
+
+
+class Task(NamedTuple):
+    """The data of one round of training, as the network receives it."""
+
+    x: Array
+    y: Array
+    sample_weight: Array
+    folds: Array
+    sampler: Sampler
+
+
+class Course(NamedTuple):
+    """How to train: under ARTL at the share `keep`, or else with each row's pull `bound`ed."""
+
+    steps: int
+    rate: float
+    bound: Array | float = 1e6
+    keep: float = 1.0
+
+
+class Design(NamedTuple):
+    """All that the trace of some trials depends on. With `trims`, they train under ARTL."""
+
+    learner: Learner
+    name: str
+    size: int
+    width: int
+    order: int
+    power: float
+    samples: int
+    trims: bool
+
+
+class Trials:
+    """A stack, an optimizer and their traced loop, reusable for any data of the stack's width."""
+
+    def __init__(self, design: Design) -> None:
+        self._stack = stack = design.learner.stack(design.name, design.size, design.width)
+        self._members = stacks.Members([stack], [(design.order, design.power)])
+        self._design, self._optimizer = design, SGSD(1.0)
+        self._optimizer.build(stack.trainable_variables)
+        self._xi, self._lock = Xi(any_shape=True), threading.Lock()
+        # One for each size of batch: a step whose shapes are all known is much quicker.
+        self._loops: dict[int, Graph] = collections.defaultdict(lambda: Graph(self._run))
+        self._at = Graph(lambda x, _: [tf.transpose(self._members.at(x), [1, 0, 2])])
+
+    @staticmethod
+    def of(design: Design, shape: tuple[int, ...]) -> "Trials":
+        """Returns trials. A few small ones are kept, so that later fits trace nothing."""
+        shared = design.learner.generates and math.prod(shape) <= _WIDEST_SHARED
+        return _shared(design) if shared else Trials(design)
+
+    def train(
+        self,
+        weights: list[Array],
+        strengths: Array,
+        held_out: Array,
+        task: Task,
+        course: Course,
+        stop: threading.Event | None = None,
+    ) -> list[Array]:
+        """Returns the members' trained weights. They may be several stacks' worth."""
+        trained = []
+        with self._lock:
+            for part in self._parts(weights):
+                stacks.assign(self._stack.variables, [array[part] for array in weights])
+                self._train_stack(strengths[part], held_out[part], task, course, stop)
+                trained.append([variable.numpy() for variable in self._stack.variables])
+        return [np.concatenate(arrays) for arrays in zip(*trained, strict=True)]
+
+    def predict(self, weights: list[Array], x: Array) -> Array:
+        """Returns the members' outputs, shaped (members, rows, outputs)."""
+        outputs = []
+        with self._lock:
+            for part in self._parts(weights):
+                stacks.assign(self._stack.variables, [array[part] for array in weights])
+                outputs.append(self._predict(x))
+        return np.concatenate(outputs)[: len(weights[0])]
+
+    def _parts(self, weights: list[Array]) -> Array:
+        """Returns the members of each stack. The last is filled up from the first."""
+        size, count = self._stack.size, len(weights[0])
+        return np.resize(np.arange(count), (-(-count // size), size))
+
+    def _predict(self, x: Array) -> Array:
+        (outputs,) = in_chunks(lambda rows: self._at(tf.constant(x[rows])), len(x), _PREDICTED_ROWS)
+        return outputs.swapaxes(0, 1)
+
+    def _train_stack(
+        self,
+        strengths: Array,
+        held_out: Array,
+        task: Task,
+        course: Course,
+        stop: threading.Event | None,
+    ) -> None:
+        drawn = np.flatnonzero(task.sample_weight.any(axis=1))
+        seen = (task.folds != held_out[:, None])[..., None] * task.sample_weight
+        total = np.maximum(seen[:, drawn].mean((1, 2), keepdims=True), 1e-12)
+        size = min(_BATCH_SIZE, 32 * -(-len(task.x) // 32))
+        shares = (seen / total / size / task.y.shape[1]).astype(np.float32)
+        random = np.random.default_rng(int(task.sampler.seed))
+        passes = -(-course.steps * size // len(drawn))
+        order = random.permuted(np.tile(drawn.astype(np.int32), (passes, 1)), axis=1).reshape(-1)
+        for variable in self._optimizer.variables:
+            variable.assign(tf.zeros(variable.shape, variable.dtype))
+        self._optimizer.anneal(course.rate, course.steps)
+        if self._design.trims:
+            counted = tf.constant((shares > 0).sum(axis=1).reshape(-1), tf.int32)
+            residuals = np.where(shares > 0, task.y - self._predict(task.x), 0).astype(np.float32)
+            trimmed = tf.nn.relu(counted - trimming.kept_count(course.keep, counted))
+            self._xi.start(step.by_row(tf.constant(residuals)), trimmed.numpy())
+        arrays = (
+            task.x,
+            task.y,
+            np.broadcast_to(course.bound, task.y.shape),
+            shares.swapaxes(0, 1),
+        )
+        by_row = [tf.constant(array, tf.float32) for array in arrays]
+        batches, epoch_steps = (
+            order[: course.steps * size].reshape(-1, size),
+            -(-len(drawn) // size),
+        )
+        fixed = (tf.constant(strengths, tf.float32), task.sampler, tf.constant(epoch_steps))
+        for first, last in Pacer().slices(0, course.steps):
+            if stop is not None and stop.is_set():
+                return
+            self._loops[size]((tf.constant(batches[first:last]), by_row), fixed)
+
+    def _run(
+        self, data: tuple[tf.Tensor, list[tf.Tensor]], fixed: tuple[tf.Tensor, Sampler, tf.Tensor]
+    ) -> list[tf.Tensor]:
+        (batches, by_row), (strengths, sampler, epoch_steps) = data, fixed
+        members, xi, optimizer = self._members, self._xi, self._optimizer
+
+        def one(number: tf.Tensor) -> list[tf.Tensor]:
+            rows, elapsed = tf.gather(batches, number), tf.cast(optimizer.iterations, tf.int32)
+            x, y, bound, shares = (tf.gather(tensor, rows) for tensor in by_row)
+            shares = tf.transpose(shares, [1, 0, 2])
+            points = sampler.draw(self._design.samples, elapsed, x)
+            with tf.GradientTape() as tape:
+                predictions, regularisers = members.on_batch(x)
+                penalty = tf.reduce_sum(strengths * members.variation(points)) + regularisers
+            if self._design.trims:
+                residuals = step.by_row(tf.where(shares > 0, y - predictions, 0.0))
+                left = optimizer.update_xi(xi, rows, residuals, step.by_row(shares)).left
+                pull = 2 * step.by_member(left, members.size)
+                columns = members.size * y.shape[1]
+                tf.cond(elapsed % epoch_steps == 0, lambda: xi.refresh(True, columns), lambda: None)
+            else:
+                pull = step.bounded_pull(y - predictions, bound)
+            variables = self._stack.trainable_variables
+            step.descend(optimizer, tape, variables, predictions, shares * pull, penalty)
+            return []
+
+        return repeat(tf.shape(batches)[0], one)
+
+
+_shared = functools.lru_cache(_MOST_SHARED)(Trials)
