@@ -37,3 +37,14 @@ def on_frame():
     model = artl.ARTLModel(seed=0)
     model.fit(frame, y, verbose=0)
     return model, frame, y, truth
+
+
+QUICK = ("test_trimming", "test_variation", "test_sgsd", "test_keras_contract", "test_files")
+
+
+def pytest_collection_modifyitems(items):
+    """Marks the subset to run while working: the mathematics, the inputs and Keras's contract."""
+    for item in items:
+        searches = {"automatic", "on_frame"} & set(getattr(item, "fixturenames", ()))
+        if item.path.stem in (*QUICK, "test_inputs") and not searches:
+            item.add_marker(pytest.mark.quick)

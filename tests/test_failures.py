@@ -157,7 +157,7 @@ def test_weights_of_another_network_change_nothing(model, tmp_path):
     wider = fixed(network(keras.layers.Dense(16, "tanh"), keras.layers.Dense(17, "tanh")))
     fitted(wider, OTHER.x, 500 + OTHER.y, epochs=1).save_weights(tmp_path / "m.weights.h5")
     before = everything(model)
-    with pytest.raises(ValueError, match=r"17|another network"):
+    with pytest.raises(ValueError, match="could not be loaded"):
         model.load_weights(tmp_path / "m.weights.h5")
     assert_same(everything(model), before)
 

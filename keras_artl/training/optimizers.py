@@ -43,7 +43,8 @@ def rate_of(optimizer: Optimizer) -> Rate:
     own = inner(optimizer)
     if isinstance(own, SGSD) and own.automatic:
         return "auto"
-    return float(own.learning_rate) if isinstance(own._learning_rate, keras.Variable) else None
+    rate = own._learning_rate
+    return float(rate.numpy()) if isinstance(rate, keras.Variable) else None
 
 
 def set_rate(optimizer: Optimizer, rate: Rate) -> None:
