@@ -73,7 +73,7 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         seed = check_random_state(copy.deepcopy(settings.pop("random_state"))).randint(2**31)
         features = self._checked(X, reset=True)
         with _seeded(seed):
-            network = copy.deepcopy(_portable(settings.pop("network")))
+            network = copy.deepcopy(_portable(settings.pop("network"), {}))
             model = ARTLModel(network, **settings, seed=seed)
             model.fit(features, y, sample_weight=sample_weight, groups=groups, **options)
         self.model_, self.outliers_ = model, model.outliers().mask
@@ -92,7 +92,7 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         return type(self)(settings.pop("network"), **copy.deepcopy(settings))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: _portable(value) for name, value in super().__getstate__().items()}
+        return dict(_portable(super().__getstate__(), {}))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickles of format 1 lack `save_report`.
@@ -112,19 +112,43 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
 
 
 class _Portable:
-    """Copies and unpickles as a Keras object does, though its classes be unregistered."""
+    """Copies and unpickles as the Keras object does, though its classes be unregistered."""
 
-    def __init__(self, layer: keras.Layer) -> None:
-        self.layer = layer
+    def __init__(self, layer: keras.Layer, seen: dict[int, "_Portable"]) -> None:
+        self.layer, self.seen = layer, seen
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kinds = {type(layer) for layer in inspection.layers_in(self.layer)}
+        layer = self.layer
+        if type(layer).get_config is keras.Model.get_config:
+            # Keras would call the constructor without its arguments, so copy what that has set.
+            inherited = {*vars(keras.Model()), *dir(keras.Model)}
+            added = {
+                k: v for k, v in vars(layer).items() if k not in inherited and "_self_" not in k
+            }
+            parts = _portable(added, self.seen)
+            return _refilled, (type(layer), layer.built, layer.trainable, parts)
+        kinds = {type(inner) for inner in inspection.layers_in(layer)}
         own = {k.__name__: k for k in kinds if not k.__module__.startswith("keras.")}
-        return _revived, (own, *self.layer.__reduce__())
+        return _revived, (own, *layer.__reduce__())
 
 
-def _portable(value: Any) -> Any:
-    return _Portable(value) if isinstance(value, keras.Layer) else value
+def _portable(value: Any, seen: dict[int, _Portable]) -> Any:
+    """Wraps every layer, and turns Keras's tracked containers into plain ones."""
+    if isinstance(value, dict):
+        return {key: _portable(item, seen) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_portable(item, seen) for item in value]
+    is_layer = isinstance(value, keras.Layer)
+    return seen.setdefault(id(value), _Portable(value, seen)) if is_layer else value
+
+
+def _refilled(kind: Any, built: bool, trainable: bool, parts: dict[str, Any]) -> keras.Model:
+    model = kind.__new__(kind)
+    keras.Model.__init__(model, trainable=trainable)
+    for name, value in parts.items():
+        setattr(model, name, value)
+    model.built = built
+    return model
 
 
 def _revived(classes: dict[str, type], function: Any, arguments: tuple[Any, ...]) -> Any:

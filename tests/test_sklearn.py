@@ -1,6 +1,5 @@
 import pickle
 
-import cloudpickle
 import keras
 import numpy as np
 import pytest
@@ -55,24 +54,35 @@ def test_frames_pass_through_cross_validation():
     assert cross_val_score(estimator, frame, truth, cv=2) == pytest.approx([1, 1], abs=0.05)
 
 
-def test_an_unbuilt_unregistered_network_is_copied_seeded_and_pickled(curve):
-    class Own(keras.Model):
-        def __init__(self, width, **options):
-            super().__init__(**options)
-            self.hidden, self.out = keras.layers.Dense(width, "tanh"), keras.layers.Dense(1)
+class Wide(keras.Model):
+    def __init__(self, widths=(3,), **options):
+        super().__init__(**options)
+        self.stack = [keras.layers.Dense(width, "tanh") for width in widths]
+        self.out = keras.layers.Dense(1)
 
-        def call(self, x):
-            return self.out(self.hidden(x))
+    def call(self, x):
+        for layer in self.stack:
+            x = layer(x)
+        return self.out(x)
 
-    # Keras itself cannot copy one that was made with functions and has no `get_config`.
-    with pytest.raises(NotImplementedError, match="get_config"):
-        ARTLRegressor(Subclassed()).fit(*curve[:2])
-    own = Own(8)
+
+@pytest.mark.parametrize(("make", "size"), [(Subclassed, 49), (lambda: Wide([8, 2]), 37)])
+def test_an_unbuilt_unregistered_network_is_copied_and_seeded(curve, make, size):
+    own = make()
     estimator = ARTLRegressor(own, strength=1e-3, keep=0.9, epochs=5, random_state=0)
-    first, second = (e.fit(*curve[:2]).predict(GRID) for e in (estimator, clone(estimator)))
-    np.testing.assert_array_equal(first, second)
-    np.testing.assert_array_equal(pickle.loads(cloudpickle.dumps(estimator)).predict(GRID), first)
-    assert not np.allclose(
-        estimator.set_params(random_state=1).fit(*curve[:2]).predict(GRID), first
-    )
+    copies = (clone(estimator), pickle.loads(pickle.dumps(estimator)), estimator)
+    first, *others = (copy.fit(*curve[:2]).predict(GRID) for copy in copies)
+    np.testing.assert_array_equal(others, [first, first])
+    assert estimator.model_.network.count_params() == size
+    estimator.set_params(random_state=1)
+    assert not np.allclose(estimator.fit(*curve[:2]).predict(GRID), first)
     assert not own.built
+
+
+def test_a_built_unregistered_network_keeps_its_weights_and_pickles_once_fitted(curve):
+    own = Wide()
+    own(GRID)
+    estimator = ARTLRegressor(own, strength=0, keep=1, epochs=0, standardize=False).fit(*curve[:2])
+    assert estimator.model_.network.weights[0] is not own.weights[0]
+    for same in (estimator, pickle.loads(pickle.dumps(estimator))):
+        np.testing.assert_allclose(same.predict(GRID), own(GRID)[:, 0], atol=1e-6)
