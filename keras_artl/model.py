@@ -15,7 +15,7 @@ from keras_artl.data.identity import Identity
 from keras_artl.data.rows import Batch, Rows
 from keras_artl.data.source import Source, read_features, read_training
 from keras_artl.data.targets import TargetScale
-from keras_artl.diagnostics.calibration import NEW_ROW_CUTOFF, Calibration
+from keras_artl.diagnostics.calibration import Calibration
 from keras_artl.diagnostics.report import OutlierReport
 from keras_artl.families import learner_for, stacks
 from keras_artl.families.learner import Form
@@ -53,6 +53,8 @@ class ARTLModel(keras.Model):
         max_keep: The most that an automatic `keep` may be.
         samples: How many points estimate the penalty at each step.
         domain: Ω as (lower, upper) in x's units. By default, the box around the data.
+        bounds: The range of a valid target, such as `(0, None)`, or "auto". Predictions and
+            intervals stay inside it, and a target outside a stated one is wrong.
         standardize: Whether to scale x and y inside the model.
         trainable_xi: Whether the optimizer trains ξ like a weight, as the paper's authors do.
         save_report: Whether saved files and pickles hold the report on the training rows, and ξ.
@@ -80,6 +82,7 @@ class ARTLModel(keras.Model):
         max_keep: float = 1.0,
         samples: int = 16,
         domain: Any = None,
+        bounds: Any = "auto",
         standardize: bool = True,
         trainable_xi: bool = False,
         save_report: bool = False,
@@ -162,6 +165,7 @@ class ARTLModel(keras.Model):
         """Encodes, searches, trains and calibrates. The tuner brings a `search` of its own."""
         settings, strategy = self._settings, self.distribute_strategy
         progress = Progress(options.verbose if replicas.is_chief(strategy) else 0)
+        settings.check_outputs(source.y.shape[1])
         if not self.trainable:
             raise ValueError("This model is frozen. Set `trainable = True` to fit it.")
         with self._all_or_nothing() as undo:
@@ -181,7 +185,9 @@ class ARTLModel(keras.Model):
                     learner, encoder = self._learner.suit(source, settings, initial)
                 undo.callback(stacks.keep(self.variables))  # The network may be newly built.
                 rows = Rows.of(source, encoder, TargetScale.of(source, settings.standardize))
-                problem = Problem(rows, learner, settings, settings.drawn_seed())
+                problem = Problem(
+                    rows, learner, settings, settings.drawn_seed(), options.epochs is None
+                )
                 choice, identity, rows = _agreed(
                     strategy, rows, lambda: search(problem, progress.searching)
                 )
@@ -191,7 +197,7 @@ class ARTLModel(keras.Model):
 
             # From here on, callbacks see the new result.
             validation = result.rows(held_out) if held_out else None
-            self._result, self._judge = result, lambda: result.judged(rows, validation)
+            self._result, self._judge = result, lambda: result.judged(rows, validation, settings)
             self._rates = optimizers.Rates(rate)
             try:
                 logs = self._train(rows, validation, options, resumed, not continued, progress)
@@ -265,7 +271,8 @@ class ARTLModel(keras.Model):
             variation = compiled(members.variation)(points)
             penalty = tf.reduce_sum(result.strengths * variation) + regularisers
         predictions = replicas.gather(mine, axis=1)
-        residuals = step.by_row(tf.where(data.counted, data.y - predictions, 0.0))
+        residuals = result.targets.link().residuals(data.y, predictions)
+        residuals = step.by_row(tf.where(data.counted, residuals, 0.0))
         shares = tf.tile(data.weights / (data.mean_size * result.form.outputs), [1, members.size])
 
         # ξ absorbs the residuals of the trimmed rows, and θ is pulled by what it leaves.
@@ -345,23 +352,23 @@ class ARTLModel(keras.Model):
                 "`fit`, or leave `strength` or `keep` automatic."
             )
         multiples = result.calibration.multiples(check_number("coverage", coverage, 1e-9, 1 - 1e-9))
-        prediction, sd = result.predict(read_features(x, result.encoder.fields), with_sd=True)
-        return prediction - multiples * sd, prediction + multiples * sd
+        _, lower, upper = result.predict(read_features(x, result.encoder.fields), multiples)
+        return lower, upper
 
-    def calibrate(self, x: Any, y: Any = None) -> None:
+    def calibrate(self, x: Any, y: Any = None, sample_weight: Any = None) -> None:
         """Takes the noise and the interval widths from rows not used in training, dirty or not."""
         result = self._current()
-        rows = result.read(x, y)
-        calibration = Calibration.fit(rows, result.expect(rows))
-        self._result = replace(result, calibration=calibration, calibrated=True)
+        rows = result.read(x, y, sample_weight)
+        calibration = Calibration.fit(rows, result.expect(rows), self._settings)
+        self._result = result.with_noise(calibration, calibrated=True)
 
-    def outliers(self, x: Any = None, y: Any = None) -> OutlierReport:
+    def outliers(self, x: Any = None, y: Any = None, sample_weight: Any = None) -> OutlierReport:
         """Reports on the training rows, or on new ones if given."""
         result = self._current()
         assert result.calibration is not None
         if x is not None or y is not None:
-            rows = result.read(x, y)
-            return result.calibration.report(rows, result.expect(rows), True, NEW_ROW_CUTOFF)
+            rows = result.read(x, y, sample_weight)
+            return result.calibration.for_new_rows().report(rows, result.expect(rows), True)
         if result.report is not None:
             return result.report
         if found := self._likely_rows and result.identity.find(self._likely_rows):

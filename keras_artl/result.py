@@ -138,11 +138,12 @@ class FitResult:
     def trimming(self, rows: Rows, data: list[tf.Tensor]) -> tuple[tf.Tensor, Array]:
         """Returns the residuals as ξ is held, and how many to trim from each of their columns."""
         y, counted = (tensor[:, None] for tensor in (data[1], data[3]))
-        residuals = tf.reshape(tf.where(counted, y - self.outputs(rows), 0.0), [len(y), -1])
+        residuals = self.targets.link().residuals(y, tf.constant(self.outputs(rows)))
+        residuals = tf.reshape(tf.where(counted, residuals, 0.0), [len(y), -1])
         kept = trimming.kept_count(self.selection.keeps, rows.source.counted.sum(axis=0)).numpy()
         return residuals, np.tile(np.maximum(np.sum(data[3], axis=0) - kept, 0), self.members.size)
 
-    def judged(self, rows: Rows, validation: Rows | None) -> "FitResult":
+    def judged(self, rows: Rows, validation: Rows | None, settings: Settings) -> "FitResult":
         """Returns the fit with a calibration and a report that describe the present weights."""
         expected = self.expect(rows)
         if not np.isfinite(expected).all():
@@ -151,15 +152,25 @@ class FitResult:
         if evidence is not None:
             evidence, calibration = evidence.follow(rows, expected)
         elif validation and held_out:
-            calibration = Calibration.fit(validation, self.expect(validation))
+            calibration = Calibration.fit(validation, self.expect(validation), settings)
         else:
-            calibration = Calibration.fit(rows, expected)
+            calibration = Calibration.fit(rows, expected, settings)
         report = self.report or calibration.report(rows, expected, out_of_sample=False)
         # A search leaves no evidence only where there are too many rows to memorise.
         calibrated = bool(held_out or self.selection.candidates)
-        return replace(
-            self, evidence=evidence, report=report, calibration=calibration, calibrated=calibrated
-        )
+        return replace(self, evidence=evidence, report=report).with_noise(calibration, calibrated)
+
+    def with_noise(self, calibration: Calibration, calibrated: bool) -> "FitResult":
+        """Returns the fit with this calibration, and with its words in the selection."""
+        warp, words = self.targets.warp, []
+        for n, (name, judge) in enumerate(zip(self.output_names, calibration.judges, strict=True)):
+            power = warp.power[n] if warp else 1
+            scale = (
+                "the plain" if power == 1 else "a square-root" if power == 0.5 else "a logarithmic"
+            )
+            words.append(f"{name}: {judge.describe()}; fitted on {scale} scale.")
+        selection = replace(self.selection, targets=words)
+        return replace(self, selection=selection, calibration=calibration, calibrated=calibrated)
 
     def rows(self, source: Source) -> Rows:
         """Scales rows as the training rows were."""
@@ -170,26 +181,27 @@ class FitResult:
         known = (self.encoder.fields, self.output_names)
         return self.rows(read_source(x, y, sample_weight, None, *known))
 
-    def serve(self, raw: Sequence[tf.Tensor], with_sd: bool = False) -> list[tf.Tensor]:
-        """Returns the prediction for raw tensors, and the noise sd if asked, in y's units."""
+    def serve(self, raw: Sequence[tf.Tensor], multiples: Any = None) -> list[tf.Tensor]:
+        """Returns the prediction for raw tensors, and its interval at `Calibration.multiples`."""
         x = self.encoder(raw)
-        outputs = tf.reduce_mean(self.members.at(x), 0)
-        served = [self.targets.decode(outputs)]
-        if with_sd and self.calibration is not None:
-            served.append(self.calibration.sd(x, outputs) * self.targets.scale)
+        expected = self.targets.decode(tf.cast(tf.reduce_mean(self.members.at(x), 0), tf.float64))
+        served = [self.targets.bounded(expected)]
+        if multiples is not None and self.calibration is not None:
+            served += self.calibration.intervals(x, expected, multiples)
         return served
 
     def predict(
-        self, values: list[Array], with_sd: bool = False, chunk: int | None = None
+        self, values: list[Array], multiples: Array | None = None, chunk: int | None = None
     ) -> list[Array]:
         """Returns what `serve` does, for any number of checked rows."""
+        plain, size = multiples is None, chunk or self.encoder.chunk
         graph = self.traces.get(
-            f"serve {with_sd}",
-            lambda: Graph(lambda raw, _: self.serve(raw, with_sd)),
-            with_sd and self.calibration,
+            f"serve {plain}",
+            lambda: Graph(lambda raw, fixed: self.serve(raw, *fixed)),
+            plain or self.calibration,
         )
-        tensors, size = self.encoder.tensors, chunk or self.encoder.chunk
-        return in_chunks(lambda rows: graph(tensors(values, rows)), len(values[0]), size)
+        tensors, fixed = self.encoder.tensors, [] if multiples is None else [tf.constant(multiples)]
+        return in_chunks(lambda rows: graph(tensors(values, rows), fixed), len(values[0]), size)
 
     def outputs(self, rows: Rows) -> Array:
         """Returns standardised outputs, shaped (rows, members, outputs)."""
@@ -201,5 +213,5 @@ class FitResult:
         return in_chunks(lambda c: graph(rows.packed[c]), len(rows.packed), self.encoder.chunk)[0]
 
     def expect(self, rows: Rows) -> Array:
-        """Returns the members' mean standardised output."""
-        return np.asarray(self.outputs(rows).mean(axis=1, dtype=np.float64))
+        """Returns the members' mean output in y's units, not yet bounded."""
+        return np.asarray(self.targets.decode(self.outputs(rows).mean(axis=1, dtype=np.float64)))

@@ -59,6 +59,7 @@ class Selection:
         candidates: Everything that was cross-validated; empty if nothing was searched.
         rows: How many rows the search used.
         folds: Into how many folds it split them.
+        targets: Each output's step, bounds, noise and scale, in words.
     """
 
     blocks: list[Block]
@@ -66,6 +67,7 @@ class Selection:
     candidates: list[Candidate] = field(default_factory=list)
     rows: int = 0
     folds: int = 0
+    targets: list[str] = field(default_factory=list, compare=False)
 
     @property
     def family(self) -> str:
@@ -114,9 +116,10 @@ class Selection:
             f"power={self.power:g} ({self.family})"
         )
         if not self.candidates:
-            return f"{head}: as given, without a search."
+            return "\n".join([f"{head}: as given, without a search.", *self.targets])
         lines = [
             head,
+            *self.targets,
             f"{len(self.candidates)} candidates were compared over {self.folds} folds of "
             f"{self.rows:,} rows. Their mix of least error gives {self.members} member(s):",
             "  family   order  power  strength  out-of-fold error  share",

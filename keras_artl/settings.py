@@ -21,6 +21,7 @@ class Settings:
     max_keep: float = 1.0
     samples: int = 16
     domain: list[Any] | None = None
+    bounds: list[Any] | None = None
     standardize: bool = True
     trainable_xi: bool = False
     save_report: bool = False
@@ -46,6 +47,8 @@ class Settings:
             fixed["seed"] = check_count("seed", given["seed"], 0, 2**63 - 1)
         if given["domain"] is not None:
             fixed["domain"] = _corners(given["domain"])
+        if "bounds" in fixed:
+            fixed["bounds"] = _bounds(given["bounds"])
         return cls(**fixed)
 
     @property
@@ -53,13 +56,25 @@ class Settings:
         """Whether `fit` cross-validates anything."""
         return self.strength is None or self.keep is None
 
+    def bounds_of(self, output: int) -> tuple[float, float] | None:
+        """Returns the floor and the ceiling that the user stated for an output, if any."""
+        if self.bounds is None:
+            return None
+        low, high = (end[output] if isinstance(end, list) else end for end in self.bounds)
+        return -np.inf if low is None else low, np.inf if high is None else high
+
+    def check_outputs(self, outputs: int) -> None:
+        """Refuses `bounds` for another number of outputs."""
+        if any(isinstance(end, list) and len(end) != outputs for end in self.bounds or []):
+            raise ValueError(f"`bounds` must suit {outputs} output(s). Received: {self.bounds}.")
+
     def drawn_seed(self) -> int:
         """Returns the seed. Without one, `keras.utils.set_random_seed` decides, through NumPy."""
         return np.random.randint(2**31) if self.seed is None else self.seed  # noqa: NPY002
 
     def config(self) -> dict[str, Any]:
         """Returns the arguments as the user would write them."""
-        automatic = ("strength", "keep", "order", "power")
+        automatic = ("strength", "keep", "order", "power", "bounds")
         return {k: "auto" if v is None and k in automatic else v for k, v in vars(self).items()}
 
 
@@ -111,6 +126,22 @@ def refuse(**arguments: object) -> None:
                 f"`ARTLModel` does not take `{name}`: it reads all the rows it is given, and finds "
                 f"their shapes from the data. Received: {name}={value!r}."
             )
+
+
+def _bounds(bounds: Any) -> list[Any]:
+    try:
+        low, high = (np.array(end, np.float64) for end in bounds)
+        valid = max(low.ndim, high.ndim) < 2 and not np.any(
+            (low >= high) | (low == np.inf) | (high == -np.inf)
+        )
+    except (TypeError, ValueError):
+        valid = False
+    if not valid or isinstance(bounds, str):
+        raise ValueError(
+            "`bounds` must be 'auto' or (lower, upper), with lower < upper. Each is a number, "
+            f"None, or a list of those with one for each output. Received: {bounds!r}."
+        )
+    return [np.ma.masked_invalid(end).tolist() for end in (low, high)]
 
 
 def _corners(domain: Any) -> list[Any]:

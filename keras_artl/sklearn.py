@@ -43,6 +43,7 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         power: float | str = "auto",
         samples: int = 16,
         domain: Any = None,
+        bounds: Any = "auto",
         standardize: bool = True,
         save_report: bool = False,
         epochs: int | None = None,
@@ -57,6 +58,7 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         self.power = power
         self.samples = samples
         self.domain = domain
+        self.bounds = bounds
         self.standardize = standardize
         self.save_report = save_report
         self.epochs = epochs
@@ -95,8 +97,8 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         return dict(_portable(super().__getstate__(), {}))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles of format 1 lack `save_report`.
-        super().__setstate__({"save_report": False, **state})
+        # Pickles of format 1 lack these.
+        super().__setstate__({"save_report": False, "bounds": "auto", **state})
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

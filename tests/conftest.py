@@ -39,7 +39,14 @@ def on_frame():
     return model, frame, y, truth
 
 
-QUICK = ("test_trimming", "test_variation", "test_sgsd", "test_keras_contract", "test_files")
+QUICK = (
+    "test_trimming",
+    "test_variation",
+    "test_sgsd",
+    "test_keras_contract",
+    "test_files",
+    "test_noise_model",
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -4,42 +4,14 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 
 import keras_artl as artl
 from keras_artl.diagnostics.calibration import Calibration
-from keras_artl.diagnostics.judge import Judge, stuck_runs
-from keras_artl.diagnostics.noise import Noise
-from keras_artl.maths import mixture, robust
+from keras_artl.diagnostics.judge import stuck_runs
+from keras_artl.maths import robust
 from tests.helpers import GRID, curve_error, dirty_curve, fitted, fixed
-
-
-def test_the_noise_model_recovers_a_known_sd_and_ignores_other_features():
-    random = np.random.default_rng(0)
-    x, expected = random.uniform(size=(5000, 4)), random.normal(size=5000)
-    sd = np.exp(2 * x[:, 2] - 3)
-    noise = Noise.fit(x, expected, random.normal(0, sd), 1e-6)
-    assert noise.covariates.tolist() == [3]
-    assert np.abs(np.log(noise(tf.constant(x), tf.constant(expected)) / sd)).mean() < 0.05
-
-
-@pytest.mark.parametrize(
-    "law", [stats.norm(), stats.t(4), stats.skewnorm(5, -1.2, 1.6), stats.expon(-1)]
-)
-def test_the_tails_of_the_noise_are_not_outliers(law):
-    scores = law.rvs(2000, random_state=0)
-    low, high, *_ = mixture.cutoffs(scores)
-    assert np.mean((scores < low) | (scores > high)) < 0.005
-
-
-def test_many_close_outliers_lower_the_cutoff_on_their_side():
-    random = np.random.default_rng(0)
-    low, high, *_ = mixture.cutoffs(np.r_[random.normal(size=800), random.uniform(3.5, 8, 200)])
-    assert low < -3.5
-    assert 2.5 <= high < 3.5
 
 
 @given(st.floats(1e3, 1e30), st.integers(0, 49))
@@ -49,12 +21,6 @@ def test_the_scale_of_y_does_not_depend_on_the_size_of_outliers(size, count):
     assert robust.centre_and_scale(np.where(wrong, size, y)) == robust.centre_and_scale(
         np.where(wrong, 100, y)
     )
-
-
-def test_a_fit_that_misses_every_row_alike_can_still_be_judged():
-    x, y = np.zeros((100, 1)), np.random.default_rng(0).normal(size=100)
-    judge = Judge.fit(x, y, np.where(np.arange(100) < 60, 300.0, -1e5))
-    assert np.isfinite(judge.sd(x, y)).all()
 
 
 def test_only_improbable_runs_are_suspicious():

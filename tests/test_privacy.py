@@ -83,7 +83,8 @@ def test_an_estimators_pickle_follows_save_report(save_report):
 
 
 def test_a_format_1_model_is_saved_again_without_its_rows(tmp_path):
-    model = keras.saving.load_model(ROOT / "tests/fixtures/format_1_network.keras")
+    model = artl.ARTLModel()
+    model.load_weights(ROOT / "tests/fixtures/format_1_built_in.weights.h5")
     report, data = model.outliers(), written(model, tmp_path)
     # Its centre was the median, and predictions depend on it.
     assert max(traces(data, report.observed), traces(data, report.scores)) <= 1

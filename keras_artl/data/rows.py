@@ -61,9 +61,10 @@ class Rows:
         """The targets; zero where they count nowhere."""
         return np.where(self.source.counted, self.targets.encode(self.source.y), 0)
 
-    def take(self, numbers: Array) -> "Rows":
+    def take(self, numbers: Array | slice) -> "Rows":
         """Returns some of the rows."""
-        packed = tf.gather(self.packed, numbers)
+        packed = self.packed
+        packed = packed[numbers] if isinstance(numbers, slice) else tf.gather(packed, numbers)
         return replace(self, source=self.source.take(numbers), packed=packed)
 
     def sample(self, random: np.random.Generator) -> Array:

@@ -1,63 +1,108 @@
 """Moves targets between the user's units and the network's."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_artl.arrays import Array
 from keras_artl.data.source import Source
+from keras_artl.data.support import Support
 from keras_artl.maths import robust
+from keras_artl.maths.warp import Warp, clip
+from keras_artl.settings import Settings
 
 # A target this far out is trimmed whatever its size, and sums of its square still fit in float32.
 _FARTHEST = 1e15
 
 
+class Link(NamedTuple):
+    """What a training step needs of a `TargetScale`, as tensors.
+
+    Attributes:
+        ends: The floor and the ceiling in the network's units; empty if there are none.
+        curve: The centre, the scale and the warp's fields; empty on the plain scale.
+    """
+
+    ends: tuple[tf.Tensor, ...]
+    curve: tuple[tf.Tensor, ...]
+
+    def residuals(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Returns y less the predicted mean, in the network's units at that mean.
+
+        On a curved scale the difference of the outputs would lead to a median, and totals would
+        fall short. An output past a bound stands for the bound, so that a plateau can be exact.
+        """
+        if self.ends:
+            outputs = clip(outputs, tf.minimum(self.ends[0], y), tf.maximum(self.ends[1], y))
+        if not self.curve:
+            return y - outputs
+        centre, scale, *fields = self.curve
+        warp = Warp(*fields)
+        seen, mean = (warp.inverse(centre + scale * tf.cast(z, tf.float64)) for z in (y, outputs))
+        residuals = (seen - mean) * warp.slope(mean) / scale
+        return tf.cast(clip(residuals, -_FARTHEST, _FARTHEST), tf.float32)
+
+
 @dataclass(frozen=True, eq=False)
 class TargetScale:
-    """A centre and a scale for each output, in float64."""
+    """The network predicts (g(y) − centre)/scale. Each array has one float64 for each output.
+
+    Attributes:
+        centre: On the warped scale, like `scale`.
+        warp: g, or `None` if every output is on the plain scale.
+        bounds: The floors and the ceilings of the predictions, in y's units; or `None`.
+    """
 
     centre: Array
     scale: Array
+    warp: Warp | None = None
+    bounds: Array | None = None
 
     @classmethod
-    def of(cls, source: Source, standardize: bool) -> "TargetScale":
-        """Returns the scale in which a fit on these rows starts."""
-        y = source.y
-        return cls.robust(y, source.counted) if standardize else cls.identity(y.shape[1])
-
-    @classmethod
-    def robust(cls, y: Array, counted: Array) -> "TargetScale":
+    def of(cls, source: Source, standardize: bool, warp: Warp | None = None) -> "TargetScale":
         """Uses the middle of the counted targets, and their median absolute deviation."""
-        pairs = [_middle(v[mask]) for v, mask in zip(y.T, counted.T, strict=True)]
-        return cls(*np.array(pairs).T)
+        outputs = source.y.shape[1]
+        if not standardize:
+            return cls(np.zeros(outputs), np.ones(outputs))
+        columns = zip((warp(source.y) if warp else source.y).T, source.counted.T, strict=True)
+        centre, scale = np.array([robust.middle_and_scale(z[rows]) for z, rows in columns]).T
+        return cls(centre, scale, warp)
 
-    @classmethod
-    def identity(cls, outputs: int) -> "TargetScale":
-        """Leaves targets as they are."""
-        return cls(np.zeros(outputs), np.ones(outputs))
-
-    def then(self, inner: "TargetScale") -> "TargetScale":
-        """Returns the scale that encodes by this one, and then by `inner`."""
-        return TargetScale(self.centre + self.scale * inner.centre, self.scale * inner.scale)
-
-    def towards(self, whole: "TargetScale") -> "TargetScale":
-        """Returns the `inner` scale for which `then` gives `whole`."""
-        return TargetScale(self.encode(whole.centre), whole.scale / self.scale)
+    def within(self, supports: list[Support], settings: Settings) -> "TargetScale":
+        """Returns the scale with these bounds. Unless it scales y, only stated ones apply."""
+        if not settings.standardize and settings.bounds is None:
+            return self
+        bounds = np.array([[support.floor, support.ceiling] for support in supports]).T
+        return replace(self, bounds=bounds if np.isfinite(bounds).any() else None)
 
     def encode(self, y: Array) -> Array:
         """Returns targets in the network's units."""
         with np.errstate(over="ignore"):
-            scaled: Array = np.clip((y - self.centre) / self.scale, -_FARTHEST, _FARTHEST)
-        return scaled
+            z = self.warp(y) if self.warp else y
+            return np.asarray(np.clip((z - self.centre) / self.scale, -_FARTHEST, _FARTHEST))
 
-    def decode(self, outputs: tf.Tensor | Array) -> tf.Tensor:
-        """Returns the network's outputs in the user's units."""
-        return tf.cast(tf.convert_to_tensor(outputs), tf.float64) * self.scale + self.centre
+    def decode(self, outputs: Any) -> Any:
+        """Returns float64 outputs, as an array or a tensor, in y's units and not yet `bounded`."""
+        z = outputs * self.scale + self.centre
+        return self.warp.inverse(z) if self.warp else z
 
+    def bounded(self, values: Any) -> Any:
+        """Brings values in y's units within the bounds."""
+        return values if self.bounds is None else clip(values, *self.bounds)
 
-def _middle(values: Array) -> tuple[float, float]:
-    """Averages around the median, which is itself a target and so must not be saved."""
-    median, scale = robust.centre_and_scale(values)
-    near = (values[np.abs(values - median) < scale] - median) / scale
-    return median + scale * float(np.average(near, weights=1 - near**2)), scale
+    def slope(self, y: Array) -> Array:
+        """Returns the network's units for each of y's, at y."""
+        return np.asarray((self.warp.slope(y) if self.warp else 1) / self.scale)
+
+    def link(self, general: bool = False) -> Link:
+        """Returns what a training step needs. A `general` one has ends, so one trace serves all."""
+        bounds = self.bounds
+        if bounds is None and general:
+            bounds = np.outer([-np.inf, np.inf], self.scale)
+        ends = () if bounds is None else self.encode(np.clip(bounds, -1e290, 1e290))
+        curve = (self.centre, self.scale, *astuple(self.warp)) if self.warp else ()
+        return Link(
+            tuple(tf.constant(end, tf.float32) for end in ends), tuple(map(tf.constant, curve))
+        )

@@ -1,4 +1,4 @@
-"""Judges rows, and turns the residuals of the clean ones into conformal intervals."""
+"""Judges the rows of every output, and turns the scores of clean ones into conformal intervals."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,12 +8,14 @@ import tensorflow as tf
 
 from keras_artl.arrays import Array, in_chunks
 from keras_artl.data.rows import Rows
-from keras_artl.diagnostics.judge import Judge, stuck_runs
-from keras_artl.diagnostics.report import OutlierReport, RowLabels
+from keras_artl.diagnostics import estimation
+from keras_artl.diagnostics.judge import Judge, Readings, stuck_runs
+from keras_artl.diagnostics.report import REASONS, OutlierReport, RowLabels
+from keras_artl.settings import Settings
 
 COVERAGE = 0.9
 # Clean training rows push the cutoffs far out, but new rows may be dirtier.
-NEW_ROW_CUTOFF = 6.0
+_NEW_STRAYS = 0.01
 _BIN_RATIO, _SMALLEST_BIN = 1.02, 1e-3
 
 
@@ -26,18 +28,31 @@ class Calibration:
     within: list[Array]
 
     @classmethod
-    def fit(cls, rows: Rows, expected: Array, flagged: Array | None = None) -> "Calibration":
-        """Learns from rows that may be dirty. `flagged` replaces its own verdict on them."""
+    def fit(cls, rows: Rows, expected: Array, settings: Settings) -> "Calibration":
+        """Learns from rows that may be dirty. `expected` is in y's units, and not bounded."""
         numbers = rows.sample(np.random.default_rng(0))
         rows, expected = rows.take(numbers), expected[numbers]
-        x, y, judges = rows.x, rows.y, []
-        for output, counted in enumerate(rows.source.counted.T):
+        judges = []
+        for output, (own, counted) in enumerate(readings(rows, expected)):
             if not counted.any():
                 raise ValueError(f"Output {rows.source.output_names[output]!r} has no targets.")
-            judges.append(Judge.fit(x[counted], y[counted, output], expected[counted, output]))
-        report = cls(judges, [], []).report(rows, expected, out_of_sample=False)
-        clean = rows.source.counted & ~(report.flags if flagged is None else flagged[numbers])
-        scores = [np.sort(s[c]) for s, c in zip(report.scores.T, clean.T, strict=True)]
+            judges.append(
+                estimation.judge_of(
+                    own.take(counted & (stuck_runs(own.y[:, None])[:, 0] < 0)),
+                    settings.bounds_of(output),
+                )
+            )
+        return cls.of(judges, rows, expected)
+
+    @classmethod
+    def of(
+        cls, judges: list[Judge], rows: Rows, expected: Array, flagged: Array | None = None
+    ) -> "Calibration":
+        """Takes the scores of a sample's clean rows. `flagged` replaces the judges' verdict."""
+        if flagged is None:
+            flagged = cls(judges, [], []).report(rows, expected, out_of_sample=False).flags
+        outputs = zip(judges, readings(rows, expected), flagged.T, strict=True)
+        scores = [np.sort(j.exact_scores(own.take(c & ~wrong))) for j, (own, c), wrong in outputs]
         return cls(judges, scores, [np.arange(1, len(s) + 1) for s in scores]).binned()
 
     def binned(self) -> "Calibration":
@@ -55,12 +70,14 @@ class Calibration:
             within.append(counts[last])
         return Calibration(self.judges, bounds, within)
 
-    def sd(self, x: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        """Returns the noise sd, shaped like the network's `outputs` and in their units."""
-        return tf.stack([judge.noise(x, outputs[:, k]) for k, judge in enumerate(self.judges)], 1)
+    def intervals(self, x: tf.Tensor, expected: tf.Tensor, multiples: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the lower and the upper ends, at a score for each output, in y's units."""
+        table = tf.cast(tf.reshape(x, [-1, x.shape[1:].num_elements()]), tf.float64)
+        ends = [j.interval(table, expected[:, k], multiples[k]) for k, j in enumerate(self.judges)]
+        return [tf.stack(side, 1) for side in zip(*ends, strict=True)]
 
     def multiples(self, coverage: float, strict: bool = True) -> Array:
-        """Returns how many noise sd, for each output, cover a clean observation that often."""
+        """Returns the score, for each output, within which a clean reading lies that often."""
         if strict and not self.covers(coverage):
             raise ValueError(
                 f"`coverage={coverage}` needs {math.ceil(coverage / (1 - coverage) - 1e-6)} clean "
@@ -73,25 +90,44 @@ class Calibration:
         """Says whether there are enough clean rows for this coverage."""
         return _rank(self._rows, coverage) <= self._rows
 
+    def for_new_rows(self) -> "Calibration":
+        """Returns judges that allow for mistakes where training showed none."""
+        return replace(self, judges=[judge.wary(_NEW_STRAYS) for judge in self.judges])
+
     def report(
-        self, rows: Rows, expected: Array, out_of_sample: bool, cap: float = np.inf
+        self, rows: Rows, expected: Array, out_of_sample: bool, leeway: Array | None = None
     ) -> OutlierReport:
-        """Scores and flags rows. Nothing beyond `cap` sd is left unflagged."""
-        source = rows.source
-        (sd,) = in_chunks(
-            lambda c: [self.sd(rows.encoder.unpack(rows.packed[c]), tf.constant(expected[c]))],
-            len(expected),
-            50 * rows.encoder.chunk,
-        )
-        y = np.where(source.counted, source.y, np.nan)
-        residuals = rows.targets.encode(y) - expected
-        columns = zip(self.judges, stuck_runs(y).T, residuals.T, sd.T, strict=True)
-        flags = [j.flags(r, s, cap) | j.stuck(runs, r, s) for j, runs, r, s in columns]
+        """Scores and flags rows.
+
+        `leeway`, shaped (rows, outputs, 2), gives the lowest and the highest expected values that
+        are about as good as `expected`. A row is judged by whichever comes nearest.
+        """
+
+        def verdicts(chunk: slice) -> list[Array]:
+            outputs = zip(self.judges, readings(rows.take(chunk), expected[chunk]), strict=True)
+            found = [
+                judge.verdict(own, None if leeway is None else leeway[chunk, output])
+                for output, (judge, (own, _)) in enumerate(outputs)
+            ]
+            return [np.stack(part, axis=1) for part in zip(*found, strict=True)]
+
+        source, size = rows.source, 20 * rows.encoder.chunk
+        scores, probability, lower, upper, misses = in_chunks(verdicts, len(expected), size)
+        runs = stuck_runs(np.where(source.counted, source.y, np.nan))
+        stuck = np.stack([Judge.stuck(*pair) for pair in zip(runs.T, misses.T, strict=True)], 1)
+        outside = [j.support.beyond(y) for j, y in zip(self.judges, source.y.T, strict=True)]
+        wrong = probability > 0.5
+        conditions = {"stuck": stuck, "out of bounds": wrong & np.stack(outside, 1)}
+        conditions |= {"high": wrong & (scores > 0), "low": wrong}
+        codes = [np.int8(REASONS.index(reason)) for reason in conditions]
         return OutlierReport(
             source.y,
-            rows.targets.decode(expected).numpy(),
-            np.abs(residuals) / sd,
-            np.stack(flags, axis=1),
+            rows.targets.bounded(expected),
+            np.abs(scores),
+            np.where(stuck, 1, probability).astype(np.float32),
+            np.select(list(conditions.values()), codes, np.int8(0)),
+            lower,
+            upper,
             source.output_names,
             out_of_sample,
             RowLabels.of(source.index),
@@ -134,6 +170,14 @@ class Evidence:
             for judge, stretch in zip(self.calibration.judges, stretches, strict=True)
         ]
         return replace(self, fitted=then), replace(self.calibration, judges=judges)
+
+
+def readings(rows: Rows, expected: Array) -> list[tuple[Readings, Array]]:
+    """Returns what a judge needs of each output, and which of its targets count."""
+    source, x = rows.source, rows.x.reshape(len(expected), math.prod(rows.encoder.shape))
+    weight = None if source.sample_weight is None else np.log(source.sample_weight + 1e-300)
+    outputs = zip(source.y.T, source.counted.T, expected.T, strict=True)
+    return [(Readings(x, np.where(c, y, np.nan), own, weight), c) for y, c, own in outputs]
 
 
 def _bound(bounds: Array, within: Array, coverage: float) -> float:

@@ -1,92 +1,209 @@
-"""Tells the outliers of one output from its noise."""
+"""One model of an output's noise and mistakes, and the verdicts that follow from it."""
 
+import math
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from keras_artl.arrays import Array
-from keras_artl.diagnostics.noise import Noise
-from keras_artl.maths import mixture, robust
+from keras_artl.data.support import Support
+from keras_artl.diagnostics.noise import LEVEL, Noise
+from keras_artl.maths.mixture import FARTHEST, Mixture
+from keras_artl.maths.warp import Warp, clip, library
 
-# In units of y's spread: below this a residual is the optimizer's error, not the data's.
-_LEAST_NOISE, _LEAST_OUTLIER = 1e-4, 0.02
-_GROSS = 0.7
-_DIRTY_SHARE, _DIRTY_CUTOFF, _CLEAN_CUTOFF = 0.03, 3.7, 6.0
-_NOISIEST_GROUP, _SMALLEST_GROUP, _MOST_GROUPS = 0.4, 10, 200
 _SHORTEST_RUN = 4
 _STUCK_SCORE = 1.5
+# How far from the centre normal noise reaches but for 2% of it.
+_REACH = 2.33
+_CLEAR_TREND = 1.3
+# A cell narrower than this many σ is as good as a point. A wider one is sampled at these shares.
+NARROW, _WITHIN = 0.25, (np.arange(6) + 0.5) / 6
+
+
+class Readings(NamedTuple):
+    """One output's rows: a table of features, targets in y's units, and log `sample_weight`."""
+
+    x: Array
+    y: Array
+    expected: Array
+    weight: Array | None = None
+
+    def take(self, rows: Array) -> "Readings":
+        """Returns some of the rows."""
+        weight = None if self.weight is None else self.weight[rows]
+        return Readings(self.x[rows], self.y[rows], self.expected[rows], weight)
+
+
+class Verdict(NamedTuple):
+    """What a judge says of each row.
+
+    Attributes:
+        scores: How far the target lies from the centre of the noise, in local noise sd; signed.
+        probability: That the target is wrong.
+        lower: The value below which the target would be flagged; like `upper`.
+        misses: The size of the score, where the noise is taken as no less than the least mistake.
+    """
+
+    scores: Array
+    probability: Array
+    lower: Array
+    upper: Array
+    misses: Array
+
+
+class Cells(NamedTuple):
+    """Readings on the warped scale. Each stands for all the exact values from `low` to `high`."""
+
+    support: Support
+    warp: Warp
+    y: Array
+    z: Array
+    low: Array
+    high: Array
+
+    @classmethod
+    def of(cls, y: Array, support: Support, warp: Warp) -> "Cells":
+        """A rounded reading spans half a step each way, and one at a bound all that is beyond."""
+        z, half = warp(y), support.step / 2
+        low = np.where(y == support.floor, -np.inf, warp(y - half) if half else z)
+        high = np.where(y == support.ceiling, np.inf, warp(y + half) if half else z)
+        return cls(support, warp, y, z, low, high)
+
+    def offsets(self, centre: Array) -> Array:
+        """Returns how far the nearest value of each cell lies from the `centre`.
+
+        No reading lies further than a pile does along the tangent. A logarithm would put a zero
+        far from any amount, and zeros that are simply common would then look like mistakes.
+        """
+        offsets, support = np.clip(centre, self.low, self.high) - centre, self.support
+        if any(support.piled) and not self.warp.plain:
+            middle = self.warp.inverse(centre)
+            ends = np.where(support.piled, [support.floor, support.ceiling], [-np.inf, np.inf])
+            low, high = (ends[:, None] - middle) * self.warp.slope(middle)
+            capped = np.clip(offsets, np.minimum(low, 0), np.maximum(high, 0))
+            offsets = np.where(support.beyond(self.y), offsets, capped)
+        return np.asarray(offsets)
+
+    def exact(self, mixture: Mixture, centre: Array, sd: Array) -> Array:
+        """Returns, for each reading, several equally likely values of ε behind it."""
+        exact = np.repeat(((self.z - centre) / sd)[:, None], len(_WITHIN), 1)
+        wide = self.high - self.low > NARROW * sd
+        low, high = (((end - centre) / sd)[wide, None] for end in (self.low, self.high))
+        shares = mixture.cdf(low) + _WITHIN * (mixture.cdf(high) - mixture.cdf(low))
+        exact[wide] = np.clip(mixture.quantile(shares), low, high)
+        return np.clip(exact, -FARTHEST, FARTHEST)
 
 
 @dataclass(frozen=True, eq=False)
 class Judge:
-    """The noise of one output, and how far below or above expectation an outlier lies.
+    """A clean target is g⁻¹(centre + σε), rounded to its step and clipped to its bounds.
 
     Attributes:
-        noise: The local noise sd.
-        low: The cutoff below the expected value, in noise sd; negative.
-        high: The cutoff above it.
-        low_reach: How much skewed noise stretches any fixed cutoff below; like `high_reach`.
-        least: The smallest residual that can be an outlier, in standardised units.
-        gross: A residual this large, in the same units, is an outlier beyond `gross_cutoff`,
-            however heavy the tails of the noise seem: such tails may be outliers of many sizes.
-        gross_cutoff: In noise sd; lower where gross residuals are common.
+        support: The step and the bounds.
+        warp: g.
+        noise: The centre and σ.
+        mixture: The law of ε, and of the mistakes.
+        least: The smallest mistake, on the warped scale.
     """
 
+    support: Support
+    warp: Warp
     noise: Noise
-    low: float
-    high: float
-    low_reach: float
-    high_reach: float
+    mixture: Mixture
     least: float
-    gross: float
-    gross_cutoff: float
 
-    @classmethod
-    def fit(cls, x: Array, y: Array, expected: Array) -> "Judge":
-        """Learns from rows that may be dirty, best with predictions that did not see them."""
-        residuals = y - expected
-        rough = _first_scale(residuals)
-        spread = max(float(np.std(expected)), rough, 1e-2)
-        least, gross = _LEAST_NOISE * spread, _GROSS * spread
-        local = np.minimum(_group_scales(x, expected, residuals), _NOISIEST_GROUP * spread)
-        clean = np.abs(residuals) <= 4 * np.maximum(local, max(rough, least))
-        for _ in range(4):
-            noise = Noise.fit(x[clean], expected[clean], residuals[clean], least)
-            sd = noise(tf.constant(x), tf.constant(expected)).numpy()
-            cutoffs = mixture.cutoffs(residuals / sd)
-            judge = cls(noise, *cutoffs, _LEAST_OUTLIER * spread, gross, _DIRTY_CUTOFF)
-            if judge._is_gross(residuals, sd).mean() <= _DIRTY_SHARE:
-                judge = replace(judge, gross_cutoff=_CLEAN_CUTOFF)
-            before, clean = clean, ~judge.flags(residuals, sd)
-            # A fit that has broken down can leave too few clean rows to learn from.
-            if np.mean(before != clean) < 0.002 or clean.mean() < 0.25:
-                break
-        return judge
+    def wary(self, strays: float) -> "Judge":
+        """Returns a judge that expects at least this share of stray mistakes."""
+        return replace(self, mixture=replace(self.mixture, strays=max(self.mixture.strays, strays)))
 
-    def sd(self, x: Array | tf.Tensor, expected: Array) -> Array:
-        """Returns the noise sd at each row."""
-        return np.asarray(self.noise(tf.convert_to_tensor(x), tf.constant(expected)))
+    def verdict(self, rows: Readings, leeway: Array | None = None) -> Verdict:
+        """Judges each row. The expected value may lie anywhere within the `leeway`."""
+        support, warp, mixture = self.support, self.warp, self.mixture
+        cells, (centre, sd) = Cells.of(rows.y, support, warp), self._noise(rows)
+        ends = np.column_stack([centre, centre])
+        if leeway is not None:
+            ends += warp(leeway) - warp(rows.expected)[:, None]
+        own, nearest = (cells.offsets(c) for c in (centre, np.clip(cells.z, *ends.T)))
+        probability, cutoffs = mixture.judge(nearest / (sd * mixture.side(nearest)), sd)
+        probability *= np.abs(nearest) > self.least
+        probability[support.beyond(rows.y, stated=True)] = 1
+        reach = np.maximum(np.abs(cutoffs * mixture.side(cutoffs)) * sd[:, None], self.least)
+        lower, upper = (self._limit(side, ends[:, side], reach[:, side]) for side in (0, 1))
+        scores = own / (sd * mixture.side(own))
+        return Verdict(
+            scores, probability, lower, upper, np.abs(scores) * np.minimum(sd / self.least, 1)
+        )
 
-    def flags(self, residuals: Array, sd: Array, cap: float = np.inf) -> Array:
-        """Says which residuals lie beyond the cutoffs, or beyond `cap` sd."""
-        sizes = np.abs(residuals)
-        beyond = (residuals < self.low * sd) | (residuals > self.high * sd)
-        beyond |= sizes > cap * self._reach(residuals) * sd
-        return self._is_gross(residuals, sd) | (beyond & (sizes > self.least))
+    def exact_scores(self, rows: Readings) -> Array:
+        """Returns the size of one likely ε for each row, in units of its side's scale."""
+        exact = Cells.of(rows.y, self.support, self.warp).exact(self.mixture, *self._noise(rows))
+        one = exact[np.arange(len(exact)), np.arange(len(exact)) % len(_WITHIN)]
+        return np.asarray(np.abs(one) / self.mixture.side(one))
 
-    def _is_gross(self, residuals: Array, sd: Array) -> Array:
-        edge = self.gross_cutoff * self._reach(residuals) * sd
-        return np.abs(residuals) > np.maximum(self.gross, edge)
+    def interval(self, x: Any, expected: Any, score: Any) -> list[Any]:
+        """Returns the clean readings at ±`score`. It takes float64 arrays or tensors."""
+        (centre, sd), skew = self.noise(x, self.warp(expected)), self.mixture.skew
+        return [self._reading(centre + sd * score * s * math.exp(s * skew)) for s in (-1, 1)]
 
-    def _reach(self, residuals: Array) -> Array:
-        return np.where(residuals < 0, self.low_reach, self.high_reach)
+    def sd(self, rows: Readings) -> Array:
+        """Returns, in y's units, the sd of normal noise that reaches as far as this does."""
+        support, (centre, sd) = self.support, self._noise(rows)
+        ends = self.warp.inverse(centre + sd * self.mixture.quantile(np.array([[0.01], [0.99]])))
+        ends, mean = (clip(v, support.floor, support.ceiling) for v in (ends, rows.expected))
+        return np.asarray(np.abs(ends - mean).max(axis=0) + support.step / 2) / _REACH
 
-    def stuck(self, runs: Array, residuals: Array, sd: Array) -> Array:
+    @staticmethod
+    def stuck(runs: Array, misses: Array) -> Array:
         """Flags the whole of each of `stuck_runs` that the expected values do not follow."""
-        scores = np.minimum(np.abs(residuals) / np.maximum(sd, self.least), 5)
-        stuck = np.bincount(runs + 1, scores**2) > _STUCK_SCORE**2 * np.bincount(runs + 1)
+        squares = np.minimum(np.nan_to_num(misses), 5) ** 2
+        stuck = np.bincount(runs + 1, squares) > _STUCK_SCORE**2 * np.bincount(runs + 1)
         return np.asarray(stuck[runs + 1] & (runs >= 0))
+
+    def describe(self) -> str:
+        """Returns words such as "whole numbers from 0, noise grows with the level"."""
+        noise, levels = self.noise, self.noise.knots[LEVEL, [1, -2]]
+        alone = replace(
+            noise, covariates=noise.covariates[:1], knots=noise.knots[:1], slopes=noise.slopes[:1]
+        )
+        (centre, sd), draws = (
+            alone(None, levels),
+            self.mixture.quantile(np.linspace(0.01, 0.99, 99)),
+        )
+        low, high = self._reading(centre + sd * draws[:, None]).std(axis=0)
+        trend = (
+            "grows" if high > _CLEAR_TREND * low else "shrinks" if low > _CLEAR_TREND * high else ""
+        )
+        words = [
+            self.support.describe(),
+            f"noise {trend} with the level" if trend else "even noise",
+        ]
+        if not trend and len(noise.covariates) > 1:
+            words[1] = "noise differs from row to row"
+        return ", ".join(words)
+
+    def _reading(self, z: Any) -> Any:
+        """Returns what is recorded when the exact value is `z` on the warped scale."""
+        support, y = self.support, self.warp.inverse(z)
+        if support.step:
+            y = support.offset + support.step * library(y).round(
+                (y - support.offset) / support.step
+            )
+        return clip(y, support.floor, support.ceiling)
+
+    def _noise(self, rows: Readings) -> tuple[Array, Array]:
+        return self.noise(rows.x, self.warp(rows.expected), rows.weight)
+
+    def _limit(self, side: int, centre: Array, reach: Array) -> Array:
+        """Returns the value past which a target is flagged: below for `side` 0, and above for 1."""
+        support, sign = self.support, 2 * side - 1
+        limit = sign * self.warp.inverse(centre + sign * reach) + support.step / 2
+        if np.isfinite(bound := (support.floor, support.ceiling)[side]):
+            at_bound = Cells.of(np.full(len(centre), bound), support, self.warp).offsets(centre)
+            limit = np.where(np.abs(at_bound) <= reach, np.maximum(limit, sign * bound), limit)
+            limit = np.minimum(limit, sign * bound) if support.stated[side] else limit
+        # Where the noise is centred past the other bound, a reading at that bound is still right.
+        return np.asarray(sign * np.maximum(limit, sign * (support.ceiling, support.floor)[side]))
 
 
 def stuck_runs(y: Array) -> Array:
@@ -107,29 +224,7 @@ def _runs(y: Array) -> Array:
     _, value, counts = np.unique(y, return_inverse=True, return_counts=True)
     elsewhere = (counts[value] - length) / len(y)
     suspicious = (length >= _SHORTEST_RUN) & (len(y) * elsewhere ** (length - 1) < 0.01)
-    # A reading held at the very edge of the range is saturation, which is to be learned.
-    suspicious &= (y > np.nanmin(y)) & (y < np.nanmax(y))
+    # A reading held at an edge of the range is saturation, so each row is judged by itself.
+    edges = np.nanquantile(y, [0.005, 0.995], method="nearest")
+    suspicious &= (y > edges[0]) & (y < edges[1])
     return np.where(suspicious & (suspicious.mean() < 0.45), run, -1)
-
-
-def _group_scales(x: Array, expected: Array, residuals: Array) -> Array:
-    """Returns the largest scale among each row's groups: fifths of `expected`, and 0/1 features.
-
-    Where most rows are exact, or a few lack a feature, the noisy ones would otherwise all be left
-    out of the first fit of the noise, and so be flagged.
-    """
-    ones = x.reshape(len(x), -1) == 1
-    binary = (ones | (x.reshape(ones.shape) == 0)).all(axis=0)
-    groups = [np.flatnonzero(column) for column in ones.T[binary][:_MOST_GROUPS]]
-    scales = np.zeros(len(x))
-    for rows in (*groups, *np.array_split(np.argsort(expected), 5)):
-        if len(rows) >= _SMALLEST_GROUP:
-            scales[rows] = np.maximum(scales[rows], _first_scale(residuals[rows]))
-    return scales
-
-
-def _first_scale(residuals: Array) -> float:
-    """Returns a scale that holds with almost half the rows wrong, by trimming twice."""
-    sizes = np.abs(residuals)
-    rough = robust.MAD_TO_SD * np.quantile(sizes, 0.5, method="lower")
-    return float(robust.MAD_TO_SD * np.median(sizes[sizes <= 3 * rough]))

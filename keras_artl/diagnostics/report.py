@@ -7,7 +7,8 @@ import numpy as np
 
 from keras_artl.arrays import Array
 
-_SHOWN = 5
+REASONS = ("", "high", "low", "stuck", "out of bounds")
+_SHOWN, _SMALLEST_PILE = 5, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +52,12 @@ class OutlierReport:
     Attributes:
         observed: The targets, shaped (rows, outputs), in the user's units.
         expected: What the model expects there.
-        scores: |observed − expected| in local noise sd; NaN where a target counts nowhere.
-        flags: Which targets are outliers.
+        scores: How far each target lies from the centre of the noise, in local noise sd; NaN
+            where a target counts nowhere.
+        probabilities: That each target is wrong.
+        codes: Each target's place in `REASONS`.
+        lower: The value below which each target would be flagged.
+        upper: The value above which it would be.
         output_names: The outputs.
         out_of_sample: Whether `expected` comes from networks that did not see the row.
         labels: The user's index, if the data had one.
@@ -61,10 +66,29 @@ class OutlierReport:
     observed: Array
     expected: Array
     scores: Array
-    flags: Array
+    probabilities: Array
+    codes: Array
+    lower: Array
+    upper: Array
     output_names: list[str]
     out_of_sample: bool
     labels: RowLabels | None
+
+    @property
+    def flags(self) -> Array:
+        """Which targets are outliers."""
+        return np.asarray(self.codes > 0)
+
+    @property
+    def probability(self) -> Array:
+        """For each row, the probability that a target is wrong: the highest of its outputs'."""
+        return np.asarray(np.fmax.reduce(self.probabilities, axis=1))
+
+    @property
+    def reason(self) -> Array:
+        """For each row, why its worst target is flagged, or ""."""
+        worst = np.where(self.flags, self.scores, -1).argmax(axis=1)
+        return np.array(REASONS, object)[self.codes[np.arange(len(worst)), worst]]
 
     @property
     def mask(self) -> Array:
@@ -84,21 +108,24 @@ class OutlierReport:
     def to_frame(self) -> Any:
         """Returns a pandas DataFrame with the user's index.
 
-        Its columns are `observed`, `expected`, `score` and `outlier`. With several outputs there
-        are four such columns for each, as in `score_y0`, and `score` and `outlier` cover the row.
+        Its columns are `observed`, `expected`, `score`, `outlier`, `probability`, `reason`, `lower`
+        and `upper`. With several outputs each has its own, as in `score_y0`, and the middle four
+        also cover the row.
         """
         import pandas as pd
 
-        parts = (self.observed, self.expected, self.scores, self.flags)
+        parts = {"observed": self.observed, "expected": self.expected, "score": self.scores}
+        parts |= {"outlier": self.flags, "probability": self.probabilities}
+        parts |= {"reason": np.array(REASONS, object)[self.codes]}
+        parts |= {"lower": self.lower, "upper": self.upper}
         several = len(self.output_names) > 1
         table = {
             f"{kind}_{name}" if several else kind: values[:, output]
             for output, name in enumerate(self.output_names)
-            for kind, values in zip(
-                ("observed", "expected", "score", "outlier"), parts, strict=True
-            )
+            for kind, values in parts.items()
         }
         table |= {"score": self.score, "outlier": self.mask}
+        table |= {"probability": self.probability, "reason": self.reason}
         return pd.DataFrame(table, index=self.labels and self.labels.to_index())
 
     def __repr__(self) -> str:
@@ -113,12 +140,20 @@ class OutlierReport:
         if len(self.output_names) > 1:
             counts = zip(self.output_names, self.flags.sum(axis=0), strict=True)
             lines.append("By output: " + ", ".join(f"{name} {count:,}" for name, count in counts))
+        for name, y, flags in zip(self.output_names, self.observed.T, self.flags.T, strict=True):
+            values, repeats = np.unique(y[flags], return_counts=True)
+            if repeats.max(initial=0) >= max(_SMALLEST_PILE, flags.sum() / 5):
+                lines.append(
+                    f"{repeats.max():,} flagged rows hold exactly {name} = "
+                    f"{values[repeats.argmax()]:.6g}, which was taken for a dropout or a code."
+                )
         rows = np.flatnonzero(mask)
         for row in rows[np.argsort(-score[rows])[:_SHOWN]]:
             output = np.argmax(np.where(self.flags[row], self.scores[row], -1))
             label = ", ".join(str(v[row]) for v in self.labels.levels) if self.labels else row
             lines.append(
                 f"  row {label}: {self.output_names[output]} is {self.observed[row, output]:.6g}, "
-                f"expected {self.expected[row, output]:.6g} ({score[row]:.3g} sd)"
+                f"expected {self.expected[row, output]:.6g} ({score[row]:.3g} sd, "
+                f"{REASONS[self.codes[row, output]]})"
             )
         return "\n".join(lines)

@@ -58,7 +58,7 @@ class Given(Learner):
 
     def start(self, name: str, size: int, *_: object) -> list[Array]:
         # What is frozen stays where it is, since no training would bring it back.
-        pairs = zip(self.network.weights, self.initial or [], strict=True)
+        pairs = zip(self.network.weights, self.initial or [], strict=False)
         initial = {id(weight): value for weight, value in pairs if weight.trainable}
         values = (initial.get(id(v), v.numpy()) for v in stacks.Single(self.network).variables)
         return [np.repeat(value[None], size, axis=0) for value in values]

@@ -1,101 +1,128 @@
-"""Finds where noise ends and outliers begin, from the distribution of the scores."""
+"""The law of a standardised residual: noise, or a mistake."""
 
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import gammaln
+from scipy import special
 
 from keras_artl.arrays import Array
 
-LOWEST_CUTOFF, HIGHEST_CUTOFF = 2.5, 20.0
-_FARTHEST = 1e4
-_HALF_EDGES = np.concatenate([np.linspace(0, 3, 16)[:-1], np.geomspace(3, _FARTHEST, 110)])
-_EDGES = np.concatenate([-_HALF_EDGES[:0:-1], _HALF_EDGES])
-_CENTRES = (_EDGES[1:] + _EDGES[:-1]) / 2
-_TAILS = (3.0, 5.0, 10.0, 40.0)
-_NEAREST_LUMP, _NARROWEST_LUMP = 4.5, 0.3
-_SMALLEST_LUMP = 4
-_CLEAR_SKEW, _MOST_SKEW = 2.2, 8.0
-# Keeping a wrong row costs more than losing a good one, so the bar is below even odds.
-_DOUBT = 0.7
+TAILS = (3.0, 4.0, 7.0, 15.0, 100.0)
+FARTHEST = 1e4
+# A mistake nearer than this many noise sd is no different from noise, so the model has none there.
+_NEAREST = 3.0
+_NEAREST_LUMP, _NARROWEST_LUMP, _SMALLEST_LUMP = 4.5, 0.12, 4
+_SIZES = np.geomspace(0.1, FARTHEST, 400)
+# Rows whose log σ differ by less than this share one table of probabilities.
+_GRADE = 0.15
 
 
-class Cutoffs(NamedTuple):
-    """The scores, below zero and above, past which a row is likely to be wrong.
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """Noise is Student's t with a scale for each side. Mistakes are strays and lumps.
 
-    Where the noise is clearly skewed, `low_reach` or `high_reach` says how many times further than
-    normal noise its long side reaches. Otherwise both are 1.
+    A residual `u` is in units of σ. Its `score` is in units of its own side's scale.
+
+    Attributes:
+        tail: The degrees of freedom.
+        skew: The logarithm of the upper side's scale, and minus that of the lower's.
+        strays: The share of mistakes that are spread evenly over the orders of magnitude.
+        lumps: Below and above: a share of further mistakes, and the mean and the sd of the
+            logarithm of their scores. They hold mistakes that are many and close.
+        unit: The σ at which the lumps have those scores. Their sizes do not follow the noise.
     """
 
-    low: float
-    high: float
-    low_reach: float
-    high_reach: float
+    tail: float
+    skew: float
+    strays: float
+    lumps: Array
+    unit: float = 1.0
+
+    def at(self, sd: float) -> "Mixture":
+        """Returns the same law, with its lumps in scores of another σ."""
+        return replace(self, lumps=self.lumps + [0, np.log(self.unit / sd), 0], unit=sd)  # noqa: RUF005
+
+    def side(self, u: Array) -> Array:
+        """Returns the scale on each residual's side."""
+        return np.asarray(np.where(u < 0, np.exp(-self.skew), np.exp(self.skew)))
+
+    def density(self, u: Array) -> Array:
+        """Returns the density of the noise."""
+        height = special.poch(self.tail / 2, 0.5) / np.sqrt(np.pi * self.tail) / np.cosh(self.skew)
+        stretch = np.square(u / self.side(u)) / self.tail
+        return np.asarray(height * np.exp(-(self.tail + 1) / 2 * np.log1p(stretch)))
+
+    def cdf(self, u: Array) -> Array:
+        """Returns the share of the noise below `u`."""
+        side, (sizes, logs) = self.side(u), _survival(self.tail)
+        outer = np.exp(np.interp(np.abs(u) / side, sizes, logs)) * side / np.cosh(self.skew)
+        return np.where(u < 0, outer, 1 - outer)
+
+    def quantile(self, shares: Array) -> Array:
+        """Undoes `cdf`."""
+        signs, (sizes, logs) = np.sign(shares - self.cdf(np.zeros(1))), _survival(self.tail)
+        side = self.side(signs)
+        outer = np.where(signs < 0, shares, 1 - shares) * np.cosh(self.skew) / side
+        return np.asarray(signs * side * np.interp(-np.log(outer + 1e-300), -logs, sizes))
+
+    def mistakes(self, scores: Array, sd: Array | float, open_ended: Array | bool = False) -> Array:
+        """Returns the strays' and each lump's density of scores, times their shares.
+
+        An `open_ended` cell can hold a whole lump, as when a sensor drops to zero at any level.
+        """
+        sizes = np.clip(np.abs(scores), 1e-3, FARTHEST)
+        share, place, width = self.lumps.T[..., None]
+        depths = (np.log(sizes * sd / self.unit) - place) / width
+        bells = np.exp(-np.square(depths) / 2) / (width * np.sqrt(2 * np.pi))
+        bells = np.where(open_ended, 1, bells)
+        lumps = share * bells * np.stack([scores < 0, scores > 0])
+        strays = np.full((1, len(sizes)), self.strays / (2 * np.log(FARTHEST / _NEAREST)))
+        return np.asarray(np.concatenate([strays, lumps]) / sizes / (1 + (_NEAREST / sizes) ** 8))
+
+    @property
+    def clean(self) -> float:
+        """The share of rows that are not mistakes."""
+        return float(1 - self.strays - self.lumps[:, 0].sum())
+
+    def refitted(self, scores: Array, sd: Array, posteriors: Array) -> "Mixture":
+        """Returns the mistakes that best explain each row's `posteriors`, ordered as `mistakes`."""
+        logs, lumps = (
+            np.log(np.clip(np.abs(scores), 1e-3, FARTHEST) * sd / self.unit),
+            self.lumps.copy(),
+        )
+        for lump, own in zip(lumps, posteriors[1:], strict=True):
+            lump[0] = own.sum() / (len(own) + 1) * (own.sum() > _SMALLEST_LUMP)
+            if lump[0]:
+                local = np.average(np.log(sd / self.unit), weights=own)
+                lump[1] = max(np.average(logs, weights=own), np.log(_NEAREST_LUMP) + local)
+                spread = np.sqrt(np.average((logs - lump[1]) ** 2, weights=own))
+                # A wide lump that reached into the noise would pass for its tail.
+                widest = (lump[1] - local - np.log(_NEAREST)) / 1.3
+                lump[2] = np.clip(spread, _NARROWEST_LUMP, widest)
+        return replace(self, strays=float(posteriors[0].sum() + 0.1) / (len(logs) + 1), lumps=lumps)
+
+    def judge(self, scores: Array, sd: Array) -> tuple[Array, Array]:
+        """Returns each row's probability of a mistake, and the scores at which that passes a half.
+
+        The probability never falls with the distance. The cutoffs are shaped (rows, 2).
+        """
+        probability, cutoffs = np.zeros(len(scores)), np.zeros((len(scores), 2))
+        grades = np.round(np.log(sd / self.unit) / _GRADE) * self.lumps[:, 0].any()
+        for grade in np.unique(grades):
+            rows = np.flatnonzero(grades == grade)
+            for n, sizes in enumerate((-_SIZES, _SIZES)):
+                wrong = self.mistakes(sizes, self.unit * np.exp(_GRADE * grade)).sum(axis=0)
+                noise = self.clean * self.density(sizes * self.side(sizes)) * self.side(sizes)
+                curve = np.maximum.accumulate(wrong / (wrong + noise + 1e-300))
+                own = rows[(scores[rows] < 0) != n]
+                probability[own] = np.interp(np.abs(scores[own]), _SIZES, curve)
+                cutoffs[rows, n] = np.interp(0.5, curve, sizes)
+        return probability, cutoffs
 
 
-def cutoffs(scores: Array) -> Cutoffs:
-    """Returns where noise ends on each side.
-
-    The scores are fitted, by expectation maximisation, as a mixture of three parts:
-
-    - noise: Student's t with a scale for each side, so that heavy and skewed tails stay noise;
-    - strays: spread evenly over the orders of magnitude;
-    - on each side a lump of outliers, kept only if they pay for their parameters. They find
-      outliers that are many and close, which a heavy tail would otherwise absorb.
-    """
-    counts = np.histogram(np.clip(scores, -_FARTHEST, _FARTHEST), _EDGES)[0]
-    grid = np.array([(tail, lump) for tail in _TAILS for lump in (0, 4.5, 12, 60)])
-    tails, lump_starts = grid[:, :1], grid[:, 1:]
-    sides = np.stack([_CENTRES < 0, _CENTRES > 0])[:, None]
-    log_sizes = np.log(np.abs(_CENTRES))
-    strays = 1 / np.hypot(_CENTRES, 5) / (2 * np.arcsinh(_FARTHEST / 5))
-    height = np.exp(gammaln((tails + 1) / 2) - gammaln(tails / 2)) / np.sqrt(np.pi * tails)
-
-    place = np.full_like(tails, np.median(scores))
-    scales = np.full((2, *tails.shape), 0.8)
-    stray_share = np.full_like(tails, 0.03)
-    lump_shares = np.stack([(lump_starts > 0) * 0.05] * 2)
-    lump_place = np.stack([np.log(np.maximum(lump_starts, 1))] * 2)
-    lump_width = np.full_like(lump_place, 0.5)
-    for _ in range(40):
-        offsets = _CENTRES - place
-        halves = np.stack([offsets < 0, offsets >= 0])
-        scale = np.where(halves[0], scales[0], scales[1])
-        stretch = 1 + (offsets / scale) ** 2 / tails
-        noise_share = 1 - stray_share - lump_shares.sum(0)
-        noise = noise_share * height / scales.mean(0) * stretch ** (-(tails + 1) / 2)
-        bell = np.exp(-(((log_sizes - lump_place) / lump_width) ** 2) / 2 - log_sizes)
-        lumps = lump_shares * sides * bell / (lump_width * np.sqrt(2 * np.pi))
-        density = noise + stray_share * strays + lumps.sum(0)
-
-        noisy, lumped = counts * noise / density, counts * lumps / density
-        stray_share = (_total(counts * stray_share * strays / density) + 0.5) / (len(scores) + 1)
-        lump_shares = _total(lumped) * (_total(lumped) > _SMALLEST_LUMP) / (len(scores) + 1)
-        firm = noisy * (tails + 1) / tails / stretch
-        place = _mean(_CENTRES, firm / scale**2).clip(-1.5, 1.5)
-        roots = np.cbrt(_total(firm * halves * offsets**2) + 1e-9)
-        roots = np.maximum(roots, roots.max(0) / _MOST_SKEW)
-        scales = (roots * np.sqrt(roots.sum(0) / (_total(noisy) + 1e-9))).clip(0.1, 4)
-        nearest = np.log(_NEAREST_LUMP * np.maximum(scales, scales.mean(0)))
-        lump_place = np.maximum(_mean(log_sizes, lumped), nearest)
-        spread = _mean((log_sizes - lump_place) ** 2, lumped)
-        lump_width = np.sqrt(spread).clip(_NARROWEST_LUMP, 1.5)
-
-    penalty = (lump_starts[:, 0] > 0) * 1.5 * np.log(len(scores) + 1)
-    best = np.argmax(np.log(density) @ counts - penalty)
-    sizes = np.abs(_CENTRES)
-    outlying = (noise[best] < _DOUBT * density[best]) & (
-        np.abs(offsets[best]) >= LOWEST_CUTOFF * scale[best]
-    )
-    low, high = (sizes[outlying & side[0]].min(initial=HIGHEST_CUTOFF) for side in sides)
-    own = scales[:, best, 0]
-    reaches = np.where(own > _CLEAR_SKEW * own.min(), np.maximum(own, 1), 1)
-    return Cutoffs(-float(low), float(high), *reaches.tolist())
-
-
-def _total(values: Array) -> Array:
-    return np.asarray(values.sum(-1, keepdims=True))
-
-
-def _mean(values: Array, weights: Array) -> Array:
-    return np.asarray(_total(values * weights) / (_total(weights) + 1e-12))
+@functools.cache
+def _survival(tail: float) -> tuple[Array, Array]:
+    """Tabulates the logarithm of the t distribution's upper tail, which is slow to compute."""
+    sizes = np.sinh(np.linspace(0, np.arcsinh(FARTHEST), 2000))
+    return sizes, np.log(special.stdtr(tail, -sizes) + 1e-300)

@@ -25,6 +25,19 @@ def centre_and_scale(values: Array) -> tuple[float, float]:
     return centre, 2 * MAD_TO_SD * float(np.quantile(moved, 0.25, method="lower"))
 
 
+def middle_and_scale(values: Array) -> tuple[float, float]:
+    """As `centre_and_scale`, but averages around the median, which is itself one of the values."""
+    median, scale = centre_and_scale(values)
+    near = (values[np.abs(values - median) < scale] - median) / scale
+    return median + scale * float(np.average(near, weights=1 - near**2)), scale
+
+
+def rounded_out(value: float, spread: float, up: bool) -> float:
+    """Rounds to about a thousandth of `spread`, so that a saved bound is no row's own value."""
+    unit = 10.0 ** np.floor(np.log10(spread / 1000))
+    return float((np.ceil if up else np.floor)(value / unit) * unit)
+
+
 def feature_centre_and_scale(ordered: Array) -> tuple[float, float]:
     """Returns the median and spread of a sorted feature, with its outer 1% pulled in.
 

@@ -21,11 +21,9 @@ def write(result: FitResult, path: AnyPath) -> None:
     multiples = calibration.multiples(COVERAGE) if calibration else None
 
     def serve(*raw: tf.Tensor) -> dict[str, tf.Tensor]:
-        prediction, *sd = result.serve(raw, with_sd=multiples is not None)
-        if multiples is None:
-            return {"prediction": prediction}
-        reach = sd[0] * multiples
-        return {"prediction": prediction, "lower": prediction - reach, "upper": prediction + reach}
+        return dict(
+            zip(("prediction", "lower", "upper"), result.serve(raw, multiples), strict=False)
+        )
 
     fields = result.encoder.fields
     names = _stand_ins([f.name for f in fields])

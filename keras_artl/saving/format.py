@@ -11,11 +11,14 @@ from keras_artl.arrays import Array
 from keras_artl.data.features import Encoder
 from keras_artl.data.fields import Field
 from keras_artl.data.identity import Identity
+from keras_artl.data.support import Support
 from keras_artl.data.targets import TargetScale
 from keras_artl.diagnostics.calibration import Calibration, Evidence
 from keras_artl.diagnostics.judge import Judge
 from keras_artl.diagnostics.noise import Noise
 from keras_artl.diagnostics.report import OutlierReport, RowLabels
+from keras_artl.maths.mixture import Mixture
+from keras_artl.maths.warp import Warp
 from keras_artl.result import FitResult
 from keras_artl.saving import migrations
 from keras_artl.search.choose import Choice
@@ -37,16 +40,23 @@ _RECORDS: dict[str, tuple[type, str]] = {
         "fields centre scale floor ceiling fill lower upper continuous marked bent bends",
     ),
     "fields": (Field, "name kind shape levels shares cycles"),
-    "targets": (TargetScale, "centre scale"),
-    "selection": (Selection, "blocks keeps candidates rows folds"),
+    "targets": (TargetScale, "centre scale warp bounds"),
+    "warp": (Warp, "origin knee power low high"),
+    "support": (Support, "step offset floor ceiling stated piled"),
+    "mixture": (Mixture, "tail skew strays lumps unit"),
+    "selection": (Selection, "blocks keeps candidates rows folds targets"),
     "blocks": (Block, "family order power strengths width"),
     "candidates": (Candidate, "family order power strength decay error share refined"),
     "identity": (Identity, "digest shuffled salt ranks"),
     "evidence": (Evidence, "calibration clean fitted"),
     "calibration": (Calibration, "judges bounds within"),
-    "judges": (Judge, "noise low high low_reach high_reach least gross gross_cutoff"),
-    "noise": (Noise, "covariates knots slopes level"),
-    "report": (OutlierReport, "observed expected scores flags output_names out_of_sample labels"),
+    "judges": (Judge, "support warp noise mixture least"),
+    "noise": (Noise, "covariates knots slopes level shifts"),
+    "report": (
+        OutlierReport,
+        "observed expected scores probabilities codes lower upper output_names out_of_sample "
+        "labels",
+    ),
     "labels": (RowLabels, "levels names zones"),
     "rates": (Rates, "given left"),
     "choice": (Choice, "selection weights targets seed set_aside evidence report"),

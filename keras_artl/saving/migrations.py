@@ -37,6 +37,13 @@ def from_format_1(manifest: Any, store: Any) -> dict[str, Any]:
     calibration, report = fit["calibration"], fit["report"]
     within = [np.arange(1, len(scores) + 1) for scores in calibration["scores"]]
     calibration |= {"bounds": calibration["scores"], "within": within}
+    _add_limits(report, calibration["judges"])
+    scalings = zip(fit["targets"]["centre"], fit["targets"]["scale"], strict=True)
+    calibration["judges"] = [
+        _judge(j, *s) for j, s in zip(calibration["judges"], scalings, strict=True)
+    ]
+    fit["targets"] |= {"warp": None, "bounds": None}
+    fit["selection"]["targets"] = []
     if fit["cross_validated"]:
         clean = 1 - report["flags"].sum(axis=0) / np.isfinite(report["scores"]).sum(axis=0)
         fit["evidence"] = {"calibration": calibration, "clean": clean, "fitted": None}
@@ -52,6 +59,49 @@ def from_format_1(manifest: Any, store: Any) -> dict[str, Any]:
     rates = dict.fromkeys(("given", "left"), "auto" if old["default_optimizer"] else rate)
     rest = {"network": network, "xi": old["xi"], "optimizer": state, "rates": rates}
     return {"fit": fit, "trainable_first": True, **rest}
+
+
+def _judge(old: dict[str, Any], centre: float, scale: float) -> dict[str, Any]:
+    """Symmetric noise on the plain scale, with the same σ, so that intervals stay as they were."""
+    noise = old["noise"]
+    # The level had the same number, but was not always there. The features came one place earlier.
+    covariates = np.r_[0, noise["covariates"] + (noise["covariates"] > 0)]
+    knots = np.vstack([np.zeros(6), noise["knots"]])
+    slopes = np.r_[np.zeros(5), noise["slopes"]].reshape(-1, 5)
+    return {
+        "support": {
+            "step": 0,
+            "offset": 0,
+            "floor": -np.inf,
+            "ceiling": np.inf,
+            "stated": [False] * 2,
+            "piled": [False] * 2,
+        },
+        "warp": {"origin": centre, "knee": scale, "power": 1.0, "low": -np.inf, "high": np.inf},
+        "noise": noise
+        | {"covariates": covariates, "knots": knots, "slopes": slopes, "shifts": np.zeros(7)},
+        "mixture": {
+            "unit": 1.0,
+            "tail": 15.0,
+            "skew": 0.0,
+            "strays": 0.01,
+            "lumps": np.array([[0, 2.0, 1]] * 2),
+        },
+        "least": old["least"],
+    }
+
+
+def _add_limits(report: dict[str, Any], judges: list[dict[str, Any]]) -> None:
+    """Format 1 had only flags and cutoffs, so its probabilities are 0 and 1."""
+    residuals, flags = report["observed"] - report["expected"], report["flags"]
+    with np.errstate(invalid="ignore"):
+        sd = np.abs(residuals) / report["scores"]
+    report |= {
+        "probabilities": flags.astype(np.float32),
+        "codes": flags * np.where(residuals > 0, 1, 2),
+    }
+    for name, side in (("lower", "low"), ("upper", "high")):
+        report[name] = report["expected"] + sd * [judge[side] for judge in judges]
 
 
 def _plain(value: Any, store: Any) -> Any:

@@ -8,32 +8,42 @@ import numpy as np
 
 from keras_artl.arrays import Array, in_chunks
 from keras_artl.data.rows import Rows
+from keras_artl.data.source import Source
+from keras_artl.data.support import Support
 from keras_artl.data.targets import TargetScale
-from keras_artl.diagnostics.calibration import Calibration, Evidence
+from keras_artl.diagnostics.calibration import Calibration, Evidence, readings
 from keras_artl.diagnostics.judge import stuck_runs
 from keras_artl.diagnostics.report import OutlierReport
-from keras_artl.families.learner import Learner
+from keras_artl.families.learner import Learner, Recipe
 from keras_artl.limits import MIN_SEARCH_ROWS
+from keras_artl.maths import robust
 from keras_artl.maths.variation import Sampler
+from keras_artl.maths.warp import Warp
 from keras_artl.search.contenders import Contender
 from keras_artl.search.folds import assign_folds
 from keras_artl.search.rounds import ROUNDS, Search
+from keras_artl.search.scout import Sighting, scout
 from keras_artl.search.trials import Course, Task
 from keras_artl.selection import Block, Selection
 from keras_artl.settings import Settings
 
 _WIDE, _WIDE_STEPS = 64, 3000
+_HEAD_START_STEPS = 600
 _ROWS_A_WEIGHT = 10
 _SIZE_MARGIN = 1.5
 
 
 class Problem(NamedTuple):
-    """Checked and scaled rows, what is to learn them, and how."""
+    """Checked and scaled rows, what is to learn them, and how.
+
+    A fit `converges` unless the user has counted out its epochs.
+    """
 
     rows: Rows
     learner: Learner
     settings: Settings
     seed: int
+    converges: bool = True
 
     @property
     def sampler(self) -> Sampler:
@@ -67,35 +77,50 @@ class Choice:
 
 def choose(problem: Problem, progress: Callable[[float], None]) -> Choice:
     """Settles λ, h, k and q, by cross-validation if λ or h is open."""
-    rows, learner, settings, seed = problem
+    rows, learner, settings, seed, converges = problem
     if settings.strength is None or settings.keep is None:
         return conclude(problem, *explore(problem, 5 if learner.quick else 3, progress))
-    name, order, weights = learner.plain(settings, rows, np.random.default_rng(seed))
+    source, random = rows.source, np.random.default_rng(seed)
+    name, order, weights = learner.plain(settings, rows, random)
     block = Block(name, settings.order or order, settings.power or 2.0, [settings.strength])
-    selection = Selection([block], [settings.keep] * rows.source.y.shape[1])
-    return Choice(selection, [weights], rows.targets, seed)
+    sample = rows.take(rows.sample(random))
+    columns = enumerate(zip(sample.source.y.T, sample.source.counted.T, strict=True))
+    supports = [Support.find(y[own], settings.bounds_of(output)) for output, (y, own) in columns]
+    sample = replace(sample, targets=rows.targets.within(supports, settings))
+    if converges and settings.keep < 1 and sample.source.counted.sum(0).min() >= MIN_SEARCH_ROWS:
+        weights = _head_start(problem, sample, block, weights)
+    selection = Selection([block], [settings.keep] * source.y.shape[1])
+    return Choice(selection, [weights], sample.targets, seed, _or_none(_outside(supports, source)))
 
 
 def explore(
     problem: Problem, folds: int, progress: Callable[[float], None]
 ) -> tuple[Search, Array]:
     """Runs a search, and returns it with the numbers of the rows that it used."""
-    rows, learner, settings, seed = problem
+    rows, learner, settings, seed, _ = problem
     source, random = rows.source, np.random.default_rng(seed)
     advice = " Give numbers for `strength` and `keep` to fit without a search."
     source.require(MIN_SEARCH_ROWS, "Cross-validation", advice)
     numbers = rows.sample(random)
     sample = rows.take(numbers)
+    sightings = _sightings(problem, sample, curved=settings.standardize)
+    warp = Warp.joined([seen.warp for seen in sightings])
+    targets = TargetScale.of(sample.source, settings.standardize, warp)
+    sample = replace(sample, targets=targets.within([s.judge.support for s in sightings], settings))
     x, y = sample.x, sample.y
     runs = stuck_runs(np.where(source.counted, source.y, np.nan))[numbers]
     twins = np.column_stack([x.reshape(len(x), -1), y])
     split = assign_folds(twins, runs, sample.source.groups, folds, random)
-    task = Task(x, y, sample.source.relative_weights(), split, problem.sampler)
-    field = [Contender.of(learner, recipe, settings, task) for recipe in learner.recipes(settings)]
-    effort = float(np.clip((len(x) / 800) ** 0.4, 0.7, 2.5)) * (1 if learner.quick else 0.4)
-    found = Search(
-        field, task, runs, settings.keep, settings.standardize and learner.generates, effort
+    task = Task(
+        x,
+        y,
+        sample.source.relative_weights(),
+        split,
+        problem.sampler,
+        sample.targets.link(general=True),
     )
+    field = [Contender.of(learner, recipe, settings, task) for recipe in learner.recipes(settings)]
+    found = Search(field, task, sample, runs, sightings, settings)
     found.run(lambda done: progress(done / ROUNDS))
     return found, numbers
 
@@ -103,7 +128,7 @@ def explore(
 def conclude(problem: Problem, found: Search, numbers: Array) -> Choice:
     """Takes the members that a search picked, and judges every training row."""
     settings, source = problem.settings, problem.rows.source
-    rows = replace(problem.rows, targets=problem.rows.targets.then(found.units))
+    rows = replace(problem.rows, targets=found.targets)
     share, picked = len(numbers) / len(source.used), [contender for contender, _ in found.picks]
     # The leading family comes first. Each pick gets one member, from the folds in turn.
     field = sorted(dict.fromkeys(picked), key=lambda c: -picked.count(c))
@@ -117,34 +142,66 @@ def conclude(problem: Problem, found: Search, numbers: Array) -> Choice:
     if share < 1:
         leader, block = _for_all_rows(found, leader, share, settings)
         blocks, weights = [block], [leader.members(np.zeros(1, int), np.zeros(1, int))]
-    expected, flagged = np.zeros(source.y.shape), np.zeros(source.y.shape, bool)
-    if len(numbers) < len(expected):
-        expected[:] = predict(leader, rows)
-    expected[numbers], flagged[numbers] = found.units.encode(found.expected), found.flagged
-    calibration = Calibration.fit(rows, expected, None if share < 1 else flagged)
-    report = calibration.report(rows, expected, out_of_sample=True)
-    if share == 1 and settings.keep is None:
-        report = replace(report, flags=flagged)
+    expected = predict(leader, rows) if len(numbers) < len(source.y) else np.zeros(source.y.shape)
+    expected[numbers] = found.expected
+    leeway = np.stack([expected, expected], -1)
+    leeway[numbers] = found.leeway
+    judged = Calibration(found.judges, [], [])
+    report = judged.report(rows, expected, out_of_sample=True, leeway=leeway)
+    calibration = Calibration.of(
+        found.judges, rows.take(numbers), found.expected, report.flags[numbers]
+    )
     clean = 1 - report.flags.sum(axis=0) / source.counted.sum(axis=0)
     keeps = np.clip(clean, settings.keep or 0.5, settings.keep or settings.max_keep).tolist()
     selection = Selection(blocks, keeps, found.candidates, len(numbers), leader.folds)
-    set_aside = None if settings.keep else _small_outliers(report, source.counted)
-    choice = Choice(selection, weights, rows.targets, problem.seed, set_aside)
-    if share < 1:
-        if len(source.used) > _ROWS_A_WEIGHT * sum(array.size for array in weights[0]):
-            return choice
-        calibration = Calibration.fit(rows.take(numbers), expected[numbers], found.flagged)
+    aside = _outside([judge.support for judge in found.judges], source)
+    if settings.keep is None:
+        aside |= _small_outliers(report, rows)
+    choice = Choice(selection, weights, rows.targets, problem.seed, _or_none(aside))
+    if share < 1 and len(source.used) > _ROWS_A_WEIGHT * sum(array.size for array in weights[0]):
+        return choice
     return replace(choice, evidence=Evidence(calibration, clean, None), report=report)
 
 
 def predict(contender: Contender, rows: Rows) -> Array:
-    """Returns the mean output of a contender's members, in their own units."""
+    """Returns the mean output of a contender's members, in y's units."""
 
     def mean(chunk: slice) -> list[Array]:
-        x = np.asarray(rows.encoder.unpack(rows.packed[chunk]))
-        return [contender.trials.predict(contender.weights, x).mean(axis=0, dtype=np.float64)]
+        outputs = contender.trials.predict(contender.weights, rows.take(chunk).x)
+        return [rows.targets.decode(outputs.mean(axis=0, dtype=np.float64))]
 
     return in_chunks(mean, len(rows.packed), 25 * rows.encoder.chunk)[0]
+
+
+def _sightings(problem: Problem, sample: Rows, curved: bool) -> list[Sighting]:
+    outputs = enumerate(readings(sample, sample.source.y))
+    bounds_of = problem.settings.bounds_of
+    return [scout(own.take(rows), bounds_of(n), curved, problem.seed) for n, (own, rows) in outputs]
+
+
+def _head_start(problem: Problem, sample: Rows, block: Block, weights: list[Array]) -> list[Array]:
+    """Trains on the rows that the scout trusts, if the mistakes lie on one side.
+
+    From a start among all the targets, trimming would settle between the clean and the wrong ones.
+    """
+    sightings = _sightings(problem, sample, curved=False)
+    if not any(seen.one_sided for seen in sightings):
+        return weights
+    trusted = sample.source.relative_weights()
+    for output, seen in enumerate(sightings):
+        trusted[sample.source.counted[:, output], output] *= ~seen.flagged
+    folds = np.zeros(len(trusted), int)
+    task = Task(
+        sample.x, sample.y, trusted, folds, problem.sampler, sample.targets.link(general=True)
+    )
+    recipe = Recipe(block.family, block.order, block.power, np.zeros(1))
+    own = Contender.of(problem.learner, recipe, problem.settings, task)
+    weights = weights or own.new_weights(1, task, np.random.default_rng(problem.seed))
+    bound = np.array(
+        [robust.centre_and_scale(y[w > 0])[1] for y, w in zip(task.y.T, trusted.T, strict=True)]
+    )
+    course = Course(_HEAD_START_STEPS, problem.learner.rate, bound / 3)
+    return own.trials.train(weights, np.array(block.strengths), folds[:1] - 1, task, course)
 
 
 def _for_all_rows(
@@ -156,18 +213,28 @@ def _for_all_rows(
         leader = leader.redesigned(task, size=1, width=_WIDE)
         weights = leader.new_weights(1, task, np.random.default_rng(int(task.sampler.seed)))
         weights = leader.learner.decayed(weights, leader.decays)
-        course = Course(_WIDE_STEPS, leader.learner.rate / 2, found.bounds() / found.units.scale)
+        course = Course(_WIDE_STEPS, leader.learner.rate / 2, found.bounds())
         weights = leader.trials.train(weights, leader.strengths, np.array([-1]), task, course)
         leader.weights = leader.learner.decayed(weights, leader.decays * share)
     return leader, leader.block(leader.strengths * (share if settings.strength is None else 1))
 
 
-def _small_outliers(report: OutlierReport, counted: Array) -> Array | None:
-    """Returns those flagged targets that are no larger than some good ones.
+def _small_outliers(report: OutlierReport, rows: Rows) -> Array:
+    """Says which flagged targets are no larger than some good ones.
 
     Flags are in local noise sd, but the trimmed loss ranks by size. Left in the data term, such a
     target would be kept, and a good row where the noise is large would be trimmed in its place.
     """
-    sizes = np.where(counted, np.abs(report.observed - report.expected), 0)
-    small = report.flags & (sizes < _SIZE_MARGIN * np.where(report.flags, 0, sizes).max(axis=0))
-    return small if small.any() else None
+    sizes = np.abs(report.observed - report.expected) * rows.targets.slope(report.expected)
+    largest = np.where(rows.source.counted & ~report.flags, sizes, 0).max(axis=0)
+    return np.asarray(report.flags & (sizes < _SIZE_MARGIN * largest))
+
+
+def _outside(supports: list[Support], source: Source) -> Array:
+    """Says which targets lie outside the bounds that the user stated."""
+    pairs = zip(supports, source.y.T, strict=True)
+    return np.stack([support.beyond(y, stated=True) for support, y in pairs], axis=1)
+
+
+def _or_none(mask: Array) -> Array | None:
+    return mask if mask.any() else None

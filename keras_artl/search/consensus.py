@@ -29,6 +29,8 @@ def agreeing(x: Array, y: Array, residuals: Array, flagged: Array, spread: float
         rows = np.flatnonzero(side)
         near = tree.query(x[rows], _NEIGHBOURS + 1, eps=0.2)[1]
         chance = bdtrc(side[near[:, 1:]].sum(1) - 1, _NEIGHBOURS, side.mean())
-        close = np.median(np.abs(y[near[:, 1:5]] - y[rows, None]), axis=1) < _AGREEMENT * spread
-        found[near[close & (chance * len(rows) < 0.05)]] = True
-    return found & plausible
+        gaps = np.median(np.abs(y[near[:, 1:5]] - y[rows, None]), axis=1) / (_AGREEMENT * spread)
+        patch = near[(gaps < 1) & side[near[:, :7]].all(1) & (chance * len(rows) < 0.05)]
+        # A mistake may fall inside the patch, but it does not resemble its neighbours.
+        found[rows] = np.isin(rows, patch) & (gaps < 2)
+    return found

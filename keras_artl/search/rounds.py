@@ -6,22 +6,31 @@ candidate can explain it out of fold, and every row is judged anew after each ro
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from keras_artl.arrays import Array
+from keras_artl.data.rows import Rows
 from keras_artl.data.targets import TargetScale
-from keras_artl.diagnostics.judge import Judge
+from keras_artl.diagnostics import estimation
+from keras_artl.diagnostics.calibration import readings
+from keras_artl.maths import robust
+from keras_artl.maths.warp import Warp
 from keras_artl.search import consensus
 from keras_artl.search.contenders import Contender, train_all
+from keras_artl.search.scout import ROUGH, Sighting, toll
 from keras_artl.search.trials import Course, Task
 from keras_artl.selection import Candidate
+from keras_artl.settings import Settings
 
 ROUNDS = 6
 _PILOTS = 3
 _PILOT_STEPS, _COARSE_STEPS, _FINE_STEPS = 300, 600, 700
 _PILOT_BOUND = 0.1
-_PILOT_FLOOR, _PILOT_CUTOFF = 0.5, 3.5
+# Under absolute loss, rows of this weight win only where they are nearly alone: at a narrow peak
+# that the scout missed, but not among good rows.
+_SUSPECT_WEIGHT = 0.15
 _GOOD = 1.1
 _RESAMPLES, _PICKS = 5, 4
 _DOUBT = 2.0
@@ -30,44 +39,60 @@ _MOST_FLAGGED = 0.5
 
 
 class Search:
-    """The state of a search. Targets and predictions are in the units of `task.y`."""
+    """The state of a search on a sample of rows.
+
+    Attributes:
+        targets: The units in which the members predict.
+        expected: The out-of-fold prediction of the picked members, in y's units, like `sd`.
+        leeway: The lowest and the highest of the good candidates' predictions.
+    """
 
     def __init__(
         self,
         contenders: list[Contender],
         task: Task,
+        rows: Rows,
         runs: Array,
-        keep: float | None,
-        rescale: bool,
-        effort: float,
+        sightings: list[Sighting],
+        settings: Settings,
     ) -> None:
-        self.contenders, self.task, self.runs = contenders, task, runs
-        self.counted = task.sample_weight > 0
-        self.flagged = (runs >= 0) & self.counted & (keep != 1)
-        self.units = TargetScale.identity(task.y.shape[1])
-        self.expected = np.zeros(task.y.shape)
-        self.sd = np.zeros(task.y.shape)
-        self.judges: list[Judge] = []
+        self.contenders, self.task, self.rows, self.runs = contenders, task, rows, runs
+        self.settings, self.targets, self.counted = settings, rows.targets, rows.source.counted
+        self.flagged, self.expected = np.zeros_like(self.counted), self.targets.decode(0 * task.y)
+        for output, (seen, own) in enumerate(zip(sightings, self.counted.T, strict=True)):
+            self.flagged[own, output], self.expected[own, output] = seen.flagged, seen.expected
+        credible = self.flagged.sum(0) <= self.counted.sum(0) * _MOST_FLAGGED
+        self.flagged &= credible & (settings.keep != 1)
+        self._held = (runs >= 0) & self.counted & (settings.keep != 1)
+        self.sd, self.leeway = np.zeros(task.y.shape), np.zeros((*task.y.shape, 2))
+        self.judges = [seen.judge for seen in sightings]
         self.candidates: list[Candidate] = []
         self.picks: list[tuple[Contender, int]] = []
-        self._most_flagged = _MOST_FLAGGED if keep is None else 1 - keep
-        self._rescale, self.effort = rescale, effort
+        learner = contenders[0].learner
+        self.effort = np.clip((len(task.y) / 800) ** 0.4, 0.7, 2.5) * (1 if learner.quick else 0.4)
         self._random = np.random.default_rng(int(task.sampler.seed))
-        self._spread = TargetScale.robust(task.y, self.counted)
+        self._seen = self._warps = [seen.warp for seen in sightings]
+        self._likelihoods: list[float] = []
+        self._y = np.where(self.counted, rows.source.y, self.expected)
+        self._measure()
         self._predictions = np.zeros((0, *task.y.shape))
 
     def run(self, report: Callable[[int], None]) -> None:
         """Runs every round, and tells `report` how many of `ROUNDS` are done."""
+        suspects = self.flagged & ~self._held
+        self.flagged |= self._held
         for pilot in range(_PILOTS):
             self._restart(first=pilot == 0)
-            self._train(_PILOT_STEPS, 1.0, _PILOT_BOUND * self._spread.scale)
+            self._train(_PILOT_STEPS, 1.0, _PILOT_BOUND * self._spread, suspects & (pilot == 0))
             changed = self._judge(pilot=True, spare=pilot > 0)
             report(pilot + 1)
             if changed < 0.01:
                 break
+        if self.targets.warp is not None:
+            self._try_plain()
         self._restart(first=False)
         self._train(_COARSE_STEPS, 1.0, self.bounds())
-        self._judge(pilot=False)
+        self._judge(pilot=False, rescale=True)
         self._record()
         report(_PILOTS + 1)
         self._narrow()
@@ -85,28 +110,70 @@ class Search:
         """Which targets count and are not flagged."""
         return np.asarray(self.counted & ~self.flagged)
 
-    def current_task(self) -> Task:
-        """Returns the task without its flagged rows, in the members' units."""
-        y = np.where(self.clean, self.units.encode(self.task.y), 0)
-        return self.task._replace(y=y, sample_weight=self.task.sample_weight * self.clean)
-
-    def _restart(self, first: bool) -> None:
-        if self._rescale and not first:
-            pairs = zip(self.task.y.T, self.clean.T, self._spread.scale, strict=True)
-            # The standard deviation suits squared loss, unless wrong rows are still among these.
-            scales = [min(y[mask].std(), 30 * mad) or mad for y, mask, mad in pairs]
-            self.units = TargetScale(self._spread.centre, np.array(scales))
-        for contender in self.contenders:
-            contender.restart(self.current_task(), self._random)
+    def current_task(self, suspects: Array | bool = False) -> Task:
+        """Returns the task in the members' units, without its flagged rows but for `suspects`."""
+        weights = self.task.sample_weight * (self.clean + _SUSPECT_WEIGHT * suspects)
+        y = np.where(weights > 0, self.targets.encode(self._y), 0)
+        return self.task._replace(y=y, sample_weight=weights, link=self.targets.link(general=True))
 
     def bounds(self) -> Array:
         """Returns bounds on the pull that leave the noise alone, but not an undetected outlier."""
-        return np.asarray(np.maximum(4 * self.sd, 0.3 * self.units.scale))
+        return np.asarray(np.maximum(4 * self.sd * self._slopes(), 0.3))
 
-    def _train(self, steps: int, rate: float, bound: Array) -> None:
-        course = Course(round(steps * self.effort), rate, bound / self.units.scale)
-        outputs = train_all(self.contenders, self.current_task(), course)
-        predictions = np.concatenate(outputs) * self.units.scale + self.units.centre
+    @property
+    def _spread(self) -> Array:
+        """The median absolute deviation of the targets, in the members' units."""
+        return self._deviations / self.targets.scale
+
+    def _measure(self) -> None:
+        columns = zip(self.targets.encode(self._y).T, self.counted.T, strict=True)
+        spreads = [robust.centre_and_scale(z[own])[1] for z, own in columns]
+        self._deviations = self.targets.scale * spreads
+
+    def _try_plain(self) -> None:
+        """Keeps a curved scale only if the networks too do clearly worse without it."""
+        flagged, expected, sd = self.flagged, self.expected, self.sd
+        judges, likelihoods = self.judges, self._likelihoods
+        columns = zip(self._y.T, self.counted.T, strict=True)
+        self._use([Warp(*robust.middle_and_scale(y[own])) for y, own in columns])
+        self._restart(first=False)
+        self._train(_PILOT_STEPS, 1.0, _PILOT_BOUND * self._spread)
+        self._judge(pilot=True, rescale=True)
+        rows = np.minimum(self.counted.sum(axis=0), estimation.ROWS)
+        gains = np.subtract(likelihoods, self._likelihoods)
+        curved = [
+            not w.plain and gain > toll(w, n)
+            for w, gain, n in zip(self._seen, gains, rows, strict=True)
+        ]
+        for output in np.flatnonzero(curved):
+            self.judges[output], self._warps[output] = judges[output], self._seen[output]
+        self.flagged = np.where(curved, flagged, self.flagged)
+        self.expected, self.sd = np.where(curved, [expected, sd], [self.expected, self.sd])
+        self._use(self._warps)
+
+    def _use(self, warps: list[Warp]) -> None:
+        targets = TargetScale.of(self.rows.source, True, Warp.joined(warps))
+        self.targets = targets.within([judge.support for judge in self.judges], self.settings)
+        self.rows, self._warps = replace(self.rows, targets=self.targets), warps
+        self._measure()
+
+    def _slopes(self) -> Array:
+        return self.targets.slope(self.targets.bounded(self.expected))
+
+    def _restart(self, first: bool) -> None:
+        if self.settings.standardize and self.contenders[0].learner.generates and not first:
+            pairs = zip(self.targets.encode(self._y).T, self.clean.T, self._spread, strict=True)
+            # The standard deviation suits squared loss, unless wrong rows are still among these.
+            scales = np.array([min(z[mask].std(), 30 * mad) or mad for z, mask, mad in pairs])
+            self.targets = replace(self.targets, scale=self.targets.scale * scales)
+        for contender in self.contenders:
+            contender.restart(self.current_task(), self._random)
+
+    def _train(self, steps: int, rate: float, bound: Array, suspects: Array | bool = False) -> None:
+        course = Course(round(steps * self.effort), rate, bound)
+        predictions = np.concatenate(
+            train_all(self.contenders, self.current_task(suspects), course)
+        )
         finite = np.isfinite(predictions).all(axis=(1, 2), keepdims=True)
         if not finite.any():
             raise FloatingPointError("Training diverged for every candidate of the search.")
@@ -114,14 +181,18 @@ class Search:
 
     def _errors(self, predictions: Array, pilot: bool = False, times: Array | float = 1) -> Array:
         """Returns each candidate's loss on the unflagged rows: absolute, or else nearly squared."""
-        sizes = np.abs(predictions - self.task.y) / self.units.scale
+        means = self.targets.bounded(self.targets.decode(predictions))
+        # One slope for all, or a candidate could shrink its errors by predicting too much.
+        sizes = np.abs(means - self._y) * self._slopes()
         if pilot:
-            losses = np.minimum(sizes, 2 * self._spread.scale / self.units.scale)
+            losses = np.minimum(sizes, 2 * self._spread)
         else:
-            within = np.minimum(sizes, 2 * self.bounds() / self.units.scale)
+            within = np.minimum(sizes, 2 * self.bounds())
             losses = within * (2 * sizes - within)
         weights = self.task.sample_weight * self.clean * times
-        return np.asarray(np.einsum("cnk,nk->c", losses, weights) / weights.sum())
+        return np.asarray(
+            np.einsum("cnk,nk->c", np.where(weights > 0, losses, 0), weights) / weights.sum()
+        )
 
     def _blend(self, pilot: bool) -> list[int]:
         """Picks candidates one at a time, with repeats, so that their mean has the least error.
@@ -148,7 +219,7 @@ class Search:
         decades = [-c.rungs + (c.design.name != "smooth") for c in self.contenders]
         return _DOUBT * np.concatenate(decades) / self.clean.sum()
 
-    def _judge(self, pilot: bool, spare: bool = True) -> float:
+    def _judge(self, pilot: bool, spare: bool = True, rescale: bool = False) -> float:
         """Flags rows anew, and returns the share whose flag changed.
 
         To `spare` is to judge a row by the good candidate that comes nearest to it. The first round
@@ -157,32 +228,39 @@ class Search:
         picks = self._blend(pilot)
         rungs = [(c, rung) for c in self.contenders for rung in range(len(c.rungs))]
         self.picks = [rungs[pick] for pick in picks]
-        self.expected = self._predictions[picks].mean(0)
-        errors = self._errors(self._predictions, pilot=True)
-        good = self._predictions[errors <= _GOOD * errors.min()] if spare else self.expected[None]
-        nearest = np.clip(
-            self.task.y,
-            np.minimum(good.min(0), self.expected),
-            np.maximum(good.max(0), self.expected),
-        )
-        before, self.flagged, self.judges = self.flagged, np.zeros_like(self.flagged), []
-        for output, rows in enumerate(self.counted.T):
-            x, runs = self.task.x[rows], self.runs[rows, output]
-            y, expected, best = (a[rows, output] for a in (self.task.y, self.expected, nearest))
-            judge = Judge.fit(x, y, expected)
-            sd = judge.sd(x, expected)
-            flagged = judge.flags(y - best, sd, _PILOT_CUTOFF if pilot else np.inf)
+        errors, mean = self._errors(self._predictions, pilot=True), self._predictions[picks].mean(0)
+        good = np.array([mean, *self._predictions[(errors <= _GOOD * errors.min()) & spare]])
+        self.expected = self.targets.decode(mean)
+        self.leeway = np.stack([self.targets.decode(end) for end in (good.min(0), good.max(0))], -1)
+        earlier, before = self.judges, self.flagged
+        self.judges, self._likelihoods, self.flagged = [], [], np.zeros_like(before)
+        most = _MOST_FLAGGED if self.settings.keep is None else 1 - self.settings.keep
+        z = self.targets.encode(self._y)
+        for output, (every, rows) in enumerate(readings(self.rows, self.expected)):
+            own, least = every.take(rows), ROUGH if pilot else estimation.LEAST_MISTAKE
+            support = estimation.support_of(
+                own.y, before[rows, output], self.settings.bounds_of(output)
+            )
+            warps = estimation.scales(own.y[~before[rows, output]], support)
+            # Comparing the scales is most of a judge's work, and the best one seldom changes.
+            warps = warps if rescale else [earlier[output].warp]
+            loose = rows & ~self._held[:, output]
+            trusted = ~before[loose, output]
+            judge, likelihood = estimation.estimate(
+                every.take(loose), support, warps, least, trusted=trusted
+            )
+            verdict = judge.verdict(own, self.leeway[rows, output])
+            flagged = verdict.probability > 0.5
             if pilot:
-                centre, scale = self._spread.centre[output], self._spread.scale[output]
-                # The floor rises with the level, because steep growth is hard to extrapolate.
-                floor = _PILOT_FLOOR * np.hypot(scale, (expected - centre) / 2)
-                flagged &= np.abs(y - best) > floor
-                flagged &= ~consensus.agreeing(x, y, y - expected, flagged, scale)
-            flagged |= judge.stuck(runs, y - expected, sd)
-            ranked = np.argsort(np.where(flagged, -np.abs(y - expected) / sd, 1))
-            flagged[ranked[int(self._most_flagged * len(y) + 1e-6) :]] = False
-            self.flagged[rows, output], self.sd[rows, output] = flagged, sd
+                y, residuals = z[rows, output], (z - mean)[rows, output]
+                flagged &= ~consensus.agreeing(own.x, y, residuals, flagged, self._spread[output])
+            flagged |= judge.stuck(self.runs[rows, output], verdict.misses)
+            ranked = np.argsort(np.where(flagged, -np.abs(verdict.scores), 1))
+            flagged[ranked[int(most * len(flagged) + 1e-6) :]] = False
+            self.flagged[rows, output], self.sd[rows, output] = flagged, judge.sd(own)
             self.judges.append(judge)
+            self._likelihoods.append(likelihood)
+        self.targets = self.targets.within([judge.support for judge in self.judges], self.settings)
         return float(np.mean(before != self.flagged))
 
     def _narrow(self) -> None:
@@ -198,7 +276,10 @@ class Search:
         self.contenders = left
 
     def _record(self, final: bool = False) -> None:
-        errors = iter(self._errors(self._predictions) * np.mean(self.units.scale**2))
+        errors = iter(
+            self._errors(self._predictions)
+            * np.mean((self.targets.scale / self.rows.targets.scale) ** 2)
+        )
         for c in self.contenders:
             for rung in range(len(c.rungs)):
                 share = final * self.picks.count((c, rung)) / len(self.picks)

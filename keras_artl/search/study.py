@@ -1,14 +1,14 @@
 """The paper's robust cross-validation, for a series of trials on one data set."""
 
 import copy
-from dataclasses import replace
 
 import numpy as np
 
 from keras_artl.arrays import Array
 from keras_artl.data.rows import Rows
 from keras_artl.data.source import Source
-from keras_artl.diagnostics.calibration import NEW_ROW_CUTOFF, Calibration
+from keras_artl.diagnostics.calibration import Calibration, readings
+from keras_artl.diagnostics.estimation import judge_of
 from keras_artl.metrics import TrimmedLoss
 from keras_artl.search import choose
 from keras_artl.search.choose import Choice, Problem
@@ -34,38 +34,49 @@ class Study:
 
     def trial(self, problem: Problem, effort: float) -> tuple[Choice, float]:
         """Trains the folds under a trial's settings. Returns the choice and the score."""
-        found, settings, ours = copy.copy(self.pilot), problem.settings, self.rows.targets
+        found, settings = copy.copy(self.pilot), problem.settings
         sample = problem.rows.take(self.numbers)
         found.task = found.task._replace(x=sample.x, sampler=problem.sampler)
         effort *= found.effort
         if problem.learner == self._learner and settings.standardize:
             found.picks = self._continued(problem)
         else:
-            found.units = ours.towards(problem.rows.targets)
+            found.targets = found.rows.targets if settings.standardize else problem.rows.targets
             found.picks = [(_warmed_up(found, problem, effort), 0)]
         picked = [contender for contender, _ in found.picks]
         field = list(dict.fromkeys(picked))
         # Flagged rows pull nothing under ARTL either, so they are left out and not ranked again.
         keep = min(1.0, settings.max_keep / self.keeps.min())
         course = Course(max(1, round(_STEPS * effort)), 0.3, keep=keep)
-        outputs = train_all(field, found.current_task(), course)
+        trained = train_all(field, found.current_task(), course)
         shares = [picked.count(contender) / len(picked) for contender in field]
-        mean = np.tensordot(shares, np.concatenate(outputs), 1)
+        mean = np.tensordot(shares, np.concatenate(trained), 1)
         if not np.isfinite(mean).all():
             raise FloatingPointError("Training diverged in cross-validation.")
-        found.expected = mean * found.units.scale + found.units.centre
-        score = trimmed_score(sample.source, np.asarray(ours.decode(found.expected)), self.keeps)
-        error = score / float(np.mean(ours.scale**2))
+        found.expected = found.targets.decode(mean)
+        score = trimmed_score(sample.source, found.targets.bounded(found.expected), self.keeps)
+        error = score / float(np.mean(self.rows.targets.scale**2))
         found.candidates = [c.candidate(0, error, s) for c, s in zip(field, shares, strict=True)]
-        problem = problem._replace(rows=replace(problem.rows, targets=ours))
+        # A row that the pilot explains is not wrong just because this trial is too stiff.
+        found.leeway = np.stack(
+            [
+                np.minimum(found.leeway[..., 0], found.expected),
+                np.maximum(found.leeway[..., 1], found.expected),
+            ],
+            -1,
+        )
+        outputs = enumerate(readings(sample, found.expected))
+        found.judges = [
+            judge_of(own.take(rows), settings.bounds_of(n)) for n, (own, rows) in outputs
+        ]
         return choose.conclude(problem, found, self.numbers), score
 
     def keeps_of(self, source: Source) -> Array:
         """Returns the share of other rows that the pilot finds clean, for each output."""
-        rows, pilot = Rows.of(source, self.rows.encoder, self.rows.targets), self.pilot
+        rows, pilot = Rows.of(source, self.rows.encoder, self.pilot.targets), self.pilot
         leader = pilot.picks[len(pilot.picks) // 2][0].at(pilot.picks)
-        expected = choose.predict(leader, rows) * pilot.units.scale + pilot.units.centre
-        flags = Calibration(pilot.judges, [], []).report(rows, expected, True, NEW_ROW_CUTOFF).flags
+        judges = Calibration(pilot.judges, [], []).for_new_rows()
+        flags = judges.report(rows, choose.predict(leader, rows), out_of_sample=True).flags
         return np.maximum(1 - flags.sum(axis=0) / np.maximum(source.counted.sum(axis=0), 1), 0.5)
 
     def _continued(self, problem: Problem) -> list[tuple[Contender, int]]:

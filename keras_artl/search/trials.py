@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_artl.arrays import Array, in_chunks
+from keras_artl.data.targets import Link
 from keras_artl.families import stacks
 from keras_artl.families.learner import Learner
 from keras_artl.maths import trimming
@@ -31,6 +32,7 @@ class Task(NamedTuple):
     sample_weight: Array
     folds: Array
     sampler: Sampler
+    link: Link
 
 
 class Course(NamedTuple):
@@ -64,8 +66,8 @@ class Trials:
         self._design, self._optimizer = design, SGSD(1.0)
         self._optimizer.build(stack.trainable_variables)
         self._xi, self._lock = Xi(any_shape=True), threading.Lock()
-        # One for each size of batch: a step whose shapes are all known is much quicker.
-        self._loops: dict[int, Graph] = collections.defaultdict(lambda: Graph(self._run))
+        # One for each size of batch and form of link: a step of known shapes is much quicker.
+        self._loops: dict[object, Graph] = collections.defaultdict(lambda: Graph(self._run))
         self._at = Graph(lambda x, _: [tf.transpose(self._members.at(x), [1, 0, 2])])
 
     @staticmethod
@@ -131,9 +133,10 @@ class Trials:
         self._optimizer.anneal(course.rate, course.steps)
         if self._design.trims:
             counted = tf.constant((shares > 0).sum(axis=1).reshape(-1), tf.int32)
-            residuals = np.where(shares > 0, task.y - self._predict(task.x), 0).astype(np.float32)
+            y, outputs = (tf.constant(a, tf.float32) for a in (task.y, self._predict(task.x)))
+            residuals = tf.where(shares > 0, task.link.residuals(y, outputs), 0.0)
             trimmed = tf.nn.relu(counted - trimming.kept_count(course.keep, counted))
-            self._xi.start(step.by_row(tf.constant(residuals)), trimmed.numpy())
+            self._xi.start(step.by_row(residuals), trimmed.numpy())
         arrays = (
             task.x,
             task.y,
@@ -145,16 +148,25 @@ class Trials:
             order[: course.steps * size].reshape(-1, size),
             -(-len(drawn) // size),
         )
-        fixed = (tf.constant(strengths, tf.float32), task.sampler, tf.constant(epoch_steps))
+        fixed = (
+            tf.constant(strengths, tf.float32),
+            task.sampler,
+            task.link,
+            tf.constant(epoch_steps),
+        )
         for first, last in Pacer().slices(0, course.steps):
             if stop is not None and stop.is_set():
                 return
-            self._loops[size]((tf.constant(batches[first:last]), by_row), fixed)
+            self._loops[(size, *map(len, task.link))](
+                (tf.constant(batches[first:last]), by_row), fixed
+            )
 
     def _run(
-        self, data: tuple[tf.Tensor, list[tf.Tensor]], fixed: tuple[tf.Tensor, Sampler, tf.Tensor]
+        self,
+        data: tuple[tf.Tensor, list[tf.Tensor]],
+        fixed: tuple[tf.Tensor, Sampler, Link, tf.Tensor],
     ) -> list[tf.Tensor]:
-        (batches, by_row), (strengths, sampler, epoch_steps) = data, fixed
+        (batches, by_row), (strengths, sampler, link, epoch_steps) = data, fixed
         members, xi, optimizer = self._members, self._xi, self._optimizer
 
         def one(number: tf.Tensor) -> list[tf.Tensor]:
@@ -165,14 +177,15 @@ class Trials:
             with tf.GradientTape() as tape:
                 predictions, regularisers = members.on_batch(x)
                 penalty = tf.reduce_sum(strengths * members.variation(points)) + regularisers
+            residuals = link.residuals(y, predictions)
             if self._design.trims:
-                residuals = step.by_row(tf.where(shares > 0, y - predictions, 0.0))
+                residuals = step.by_row(tf.where(shares > 0, residuals, 0.0))
                 left = optimizer.update_xi(xi, rows, residuals, step.by_row(shares)).left
                 pull = 2 * step.by_member(left, members.size)
                 columns = members.size * y.shape[1]
                 tf.cond(elapsed % epoch_steps == 0, lambda: xi.refresh(True, columns), lambda: None)
             else:
-                pull = step.bounded_pull(y - predictions, bound)
+                pull = step.bounded_pull(residuals, bound)
             variables = self._stack.trainable_variables
             step.descend(optimizer, tape, variables, predictions, shares * pull, penalty)
             return []

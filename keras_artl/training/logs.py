@@ -50,14 +50,17 @@ class Logs:
         self, batch: Batch, predictions: tf.Tensor, targets: TargetScale, training: bool
     ) -> None:
         """Updates the metrics of fit from a whole standardised batch, in the user's units."""
-        errors = tf.cast(tf.where(batch.weights > 0, batch.y - predictions, 0.0), tf.float64)
         weights = tf.cast(batch.weights, tf.float64)
-        self.trimmed.add(errors * targets.scale, weights, alone=training and batch.rows is None)
+        y, mean = (targets.decode(tf.cast(z, tf.float64)) for z in (batch.y, predictions))
+        mean = targets.bounded(mean)
+        errors = tf.where(weights > 0, y - mean, tf.zeros((), tf.float64))
+        self.trimmed.add(errors, weights, alone=training and batch.rows is None)
         if not training:
-            self.held_out.add(errors / math.sqrt(2), weights)
+            residuals = tf.where(weights > 0, targets.link().residuals(batch.y, predictions), 0.0)
+            self.held_out.add(tf.cast(residuals, tf.float64) / math.sqrt(2), weights)
         for metric in self.compiled:
             whole = tf.reduce_all(weights > 0, axis=1) & replicas.own_rows(tf.shape(errors)[0])
-            parts = (targets.decode(batch.y), targets.decode(predictions), batch.weights[:, 0])
+            parts = (y, mean, batch.weights[:, 0])
             metric.update_state(*(tf.boolean_mask(part, whole) for part in parts))
 
 
