@@ -2,6 +2,7 @@ import os
 
 # The networks here are tiny, and the tests already run in two processes.
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
@@ -39,19 +40,13 @@ def on_frame():
     return model, frame, y, truth
 
 
-QUICK = (
-    "test_trimming",
-    "test_variation",
-    "test_sgsd",
-    "test_keras_contract",
-    "test_files",
-    "test_noise_model",
-)
+QUICK = ("trimming", "variation", "sgsd", "files", "noise_model", "inputs")
 
 
 def pytest_collection_modifyitems(items):
-    """Marks the subset to run while working: the mathematics, the inputs and Keras's contract."""
+    """Marks the subset to run while working: mathematics, inputs and the basics of a fit."""
     for item in items:
         searches = {"automatic", "on_frame"} & set(getattr(item, "fixturenames", ()))
-        if item.path.stem in (*QUICK, "test_inputs") and not searches:
+        listed = item.path.stem.removeprefix("test_") in QUICK or "match_stock_keras" in item.name
+        if listed and not searches:
             item.add_marker(pytest.mark.quick)
