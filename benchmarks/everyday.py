@@ -87,6 +87,12 @@ def turbine(file: str, seed: int) -> dict[str, float]:
     }
     gale = model.predict({"speed": [24.0] * 4, "direction": [30, 60, 190, 210]})
     flags = {f"{kind} rows flagged": flagged[rows].mean() for kind, rows in kinds.items()}
+    december = rest[rest["time"] >= "2018-12"]
+    shuffled, ordered = (
+        model.outliers(rows[columns], rows["power"]).to_frame()["outlier"].sort_index()
+        for rows in (december, december.sort_index())
+    )
+    flags["December's flags that depend on the order"] = (shuffled != ordered).mean()
     return flags | {"all rows flagged": flagged.mean(), "kW at 24 m/s": gale.max()}
 
 

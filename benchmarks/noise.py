@@ -173,6 +173,18 @@ def measure(name: str, seed: int) -> dict[str, float]:
     }
 
 
+def ten_rows(seed: int) -> dict[str, float]:
+    """Returns how often the 90% interval covers after a fit on ten rows; NaN if it is refused."""
+    r = np.random.default_rng(seed)
+    x, model = r.uniform(-2, 2, (1010, 2)), artl.ARTLModel(seed=seed)
+    y = normal(x, r)
+    model.fit(x[:10], y[:10], verbose=0)
+    if model.outliers().mask.sum() > 1:
+        return {"covered": np.nan}
+    lower, upper = map(np.ravel, model.predict_interval(x[10:]))
+    return {"covered": np.mean((lower <= y[10:]) & (y[10:] <= upper))}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(CASES))
@@ -185,3 +197,5 @@ if __name__ == "__main__":
         missed = [key for key, (low, high) in LIMITS.items() if not low <= means[key] <= high]
         lines.append((name, *means.values(), ", ".join(missed)))
     show(["case", *LIMITS, "outside its limit"], lines)
+    draws = np.array([cached(ten_rows, arguments.seeds[0] + n)["covered"] for n in range(12)])
+    show(["ten rows, covered", "refused"], [(np.nanmean(draws), np.isnan(draws).mean())])

@@ -15,6 +15,7 @@ from keras_artl.data.identity import Identity
 from keras_artl.data.rows import Batch, Rows
 from keras_artl.data.source import Source, read_features, read_training
 from keras_artl.data.targets import TargetScale
+from keras_artl.diagnostics import panel
 from keras_artl.diagnostics.calibration import Calibration
 from keras_artl.diagnostics.report import OutlierReport
 from keras_artl.families import learner_for, stacks
@@ -192,7 +193,7 @@ class ARTLModel(keras.Model):
                     strategy, rows, lambda: search(problem, progress.searching)
                 )
                 with strategy.scope():
-                    result = FitResult.starting(choice, rows, identity, learner)
+                    result = FitResult.starting(choice, problem, identity)
                 optimizers.set_rate(self.optimizer, rate)
 
             # From here on, callbacks see the new result.
@@ -264,7 +265,8 @@ class ARTLModel(keras.Model):
         """Takes one SGSD step on a batch of standardised, numbered rows."""
         result, logs = self._fitted(), self._logs
         members, compiled = result.members, step.compiler(self.jit_compile)
-        points = result.sampler(self._settings).draw(self._settings.samples, data.step, data.x)
+        sampler = result.encoder.sampler(self._settings.domain, result.seed)
+        points = sampler.draw(self._settings.samples, data.step, data.x)
         with tf.GradientTape() as tape:
             mine, regularisers = compiled(members.on_batch)(replicas.share(data.x))
             # HOVR: k nested tapes at the uniform points.
@@ -359,21 +361,20 @@ class ARTLModel(keras.Model):
         """Takes the noise and the interval widths from rows not used in training, dirty or not."""
         result = self._current()
         rows = result.read(x, y, sample_weight)
-        calibration = Calibration.fit(rows, result.expect(rows), self._settings)
+        calibration = Calibration.on_unseen(result.judges, rows, result.expect(rows))
         self._result = result.with_noise(calibration, calibrated=True)
 
     def outliers(self, x: Any = None, y: Any = None, sample_weight: Any = None) -> OutlierReport:
         """Reports on the training rows, or on new ones if given."""
         result = self._current()
-        assert result.calibration is not None
         if x is not None or y is not None:
             rows = result.read(x, y, sample_weight)
-            return result.calibration.for_new_rows().report(rows, result.expect(rows), True)
+            return panel.report_new(result.judges, rows, result.expect(rows))
         if result.report is not None:
             return result.report
         if found := self._likely_rows and result.identity.find(self._likely_rows):
             rows = result.rows(found[0])
-            return result.calibration.report(rows, result.expect(rows), out_of_sample=False)
+            return panel.report(result.judges, rows, result.expect(rows))
         raise RuntimeError(
             "This model was loaded from a file that holds no training rows. Pass the rows, as in "
             "`outliers(x, y)`, or make the model with `save_report=True` before saving it."

@@ -14,13 +14,14 @@ from keras_artl.data.identity import Identity
 from keras_artl.data.rows import Rows
 from keras_artl.data.source import Source, read_source
 from keras_artl.data.targets import TargetScale
+from keras_artl.diagnostics import panel
 from keras_artl.diagnostics.calibration import COVERAGE, Calibration, Evidence
+from keras_artl.diagnostics.judge import Judge
 from keras_artl.diagnostics.report import OutlierReport
 from keras_artl.families.learner import Form, Learner
 from keras_artl.families.stacks import Members
 from keras_artl.maths import trimming
-from keras_artl.maths.variation import Sampler
-from keras_artl.search.choose import Choice
+from keras_artl.search.choose import Choice, Problem
 from keras_artl.selection import Selection
 from keras_artl.settings import Settings
 from keras_artl.training.epochs import divergence
@@ -36,6 +37,7 @@ class FitResult:
         targets: How y is scaled.
         output_names: The outputs.
         selection: The settings.
+        premises: `Settings.premises`, as they were.
         seed: Of the penalty's points and the shuffling.
         identity: Of the training rows, to recognise them in a later fit.
         set_aside: `Identity.places` of the flagged targets that trimming by size would miss.
@@ -53,6 +55,7 @@ class FitResult:
     targets: TargetScale
     output_names: list[str]
     selection: Selection
+    premises: dict[str, Any]
     seed: int
     identity: Identity
     set_aside: Array | None
@@ -66,19 +69,13 @@ class FitResult:
     traces: Traces = field(default_factory=Traces)
 
     @classmethod
-    def starting(
-        cls, choice: Choice, rows: Rows, identity: Identity, learner: Learner
-    ) -> "FitResult":
+    def starting(cls, choice: Choice, problem: Problem, identity: Identity) -> "FitResult":
         """Returns the fit at the start of its training, with the weights that were chosen."""
+        rows, learner, settings, *_ = problem
         aside = None if choice.set_aside is None else identity.places(choice.set_aside)
-        known = (
-            rows.encoder,
-            rows.targets,
-            rows.source.output_names,
-            choice.selection,
-            choice.seed,
-        )
-        result = cls(*known, identity, aside, learner.initial, choice.evidence, choice.report)
+        scaling = (rows.encoder, choice.targets, rows.source.output_names, choice.selection)
+        found = (learner.initial, choice.evidence, choice.report)
+        result = cls(*scaling, settings.premises, choice.seed, identity, aside, *found)
         result = result.assembled(learner)
         result.members.start_from(choice.weights)
         return result
@@ -96,6 +93,11 @@ class FitResult:
         return Form(list(self.encoder.shape), len(self.output_names), blocks, decays)
 
     @property
+    def judges(self) -> list[Judge]:
+        """Of each output."""
+        return self.calibration.judges if self.calibration else []
+
+    @property
     def has_intervals(self) -> bool:
         """Whether it can give intervals at the usual coverage."""
         return bool(self.calibrated and self.calibration and self.calibration.covers(COVERAGE))
@@ -109,8 +111,7 @@ class FitResult:
     def continued(self, source: Source, settings: Settings) -> tuple["FitResult", Rows] | None:
         """Returns the fit, ready for more training, if these are its rows and its settings."""
         columns = [[(f.name, f.kind) for f in own.fields] for own in (source, self.encoder)]
-        scaled = bool(self.targets.centre.any() or (self.targets.scale != 1).any())
-        alike = self.selection.honours(settings) and scaled == settings.standardize
+        alike = self.selection.honours(settings) and self.premises == settings.premises
         found = self.identity.find(source) if alike and columns[0] == columns[1] else None
         if found is None:
             return None
@@ -123,12 +124,6 @@ class FitResult:
             for r in (self, other)
         )
         return ours == theirs
-
-    def sampler(self, settings: Settings) -> Sampler:
-        """Returns the sampler of Ω."""
-        with tf.init_scope():
-            domain = self.encoder.domain(settings.domain)
-        return Sampler.over(domain, self.seed)
 
     def training_tensors(self, rows: Rows) -> list[tf.Tensor]:
         """Returns `rows.tensors`, without the targets that are set aside."""
@@ -151,11 +146,15 @@ class FitResult:
         evidence, held_out = self.evidence, validation and validation.source.counted.any(0).all()
         if evidence is not None:
             evidence, calibration = evidence.follow(rows, expected)
-        elif validation and held_out:
-            calibration = Calibration.fit(validation, self.expect(validation), settings)
+            report = self.report or panel.report(calibration.judges, rows, expected)
         else:
-            calibration = Calibration.fit(rows, expected, settings)
-        report = self.report or calibration.report(rows, expected, out_of_sample=False)
+            judges = panel.fit(rows, expected, settings)
+            report = panel.report(judges, rows, expected)
+            judges = panel.covering(judges, report, settings)
+            calibration = Calibration.of(judges, rows, expected, report.clean)
+            if validation and held_out:
+                calibration = Calibration.on_unseen(judges, validation, self.expect(validation))
+                report = panel.report(calibration.judges, rows, expected)
         # A search leaves no evidence only where there are too many rows to memorise.
         calibrated = bool(held_out or self.selection.candidates)
         return replace(self, evidence=evidence, report=report).with_noise(calibration, calibrated)

@@ -56,6 +56,11 @@ class Settings:
         """Whether `fit` cross-validates anything."""
         return self.strength is None or self.keep is None
 
+    @property
+    def premises(self) -> dict[str, Any]:
+        """Those that shape a fit's scaling, so that it cannot be continued under others."""
+        return {"standardize": self.standardize, "bounds": self.bounds}
+
     def bounds_of(self, output: int) -> tuple[float, float] | None:
         """Returns the floor and the ceiling that the user stated for an output, if any."""
         if self.bounds is None:

@@ -70,7 +70,7 @@ class ARTLHyperModel(keras_tuner.HyperModel):
         model = ARTLModel(
             network, strength=strength, max_keep=keep, order=order, save_report=self.save_report
         )
-        model._likely_rows = self._study.rows.source if self._study else None
+        model._likely_rows = self._study.problem.rows.source if self._study else None
         return model
 
     def fit(
@@ -91,7 +91,8 @@ class ARTLHyperModel(keras_tuner.HyperModel):
         source, validation = self._read(tuner, [given.arguments[name] for name in _DATA_ARGUMENTS])
         if tuner is not None:
             _claim(Path(tuner.project_dir), self.folds, source, validation)
-        study, logs = self._study_of(source), {}
+        model._settings.check_outputs(source.y.shape[1])
+        study, logs = self._study_of(source, model._settings.bounds), {}
 
         def cross_validate(problem: Problem, _: object) -> Choice:
             choice, logs[self.objective.name] = study.trial(problem, effort)
@@ -99,7 +100,7 @@ class ARTLHyperModel(keras_tuner.HyperModel):
 
         try:
             watched = validation if options.callbacks else None
-            model._fit(study.rows.source, watched, options, cross_validate)
+            model._fit(study.problem.rows.source, watched, options, cross_validate)
         except FloatingPointError as error:
             raise keras_tuner.errors.FailedTrialError(str(error)) from error
         if validation is not None:
@@ -121,21 +122,18 @@ class ARTLHyperModel(keras_tuner.HyperModel):
         source, validation = self._streamed[tuner][-1]
         return source, validation
 
-    def _study_of(self, source: Source) -> Study:
+    def _study_of(self, source: Source, bounds: list[Any] | None) -> Study:
         """Returns the study of these rows. It holds them in the order that its flags follow."""
-        known = self._study and self._study.rows.source
-        if not (
-            self._study
-            and known
-            and known.fields == source.fields
-            and Identity.of(known).find(source)
-        ):
-            # Seeded by the data, so that workers and resumed searches make the same folds.
-            seed, settings = int(Identity.of(source).digest[:7], 16), Settings()
-            learner, encoder = learner_for(None).suit(source, settings, None)
-            rows = Rows.of(source, encoder, TargetScale.of(source, standardize=True))
-            problem = Problem(rows, learner, settings, seed)
-            self._study = replicas.locally(lambda: Study(problem, self.folds))
+        if (study := self._study) and study.problem.settings.bounds == bounds:
+            known = study.problem.rows.source
+            if known.fields == source.fields and Identity.of(known).find(source):
+                return study
+        # Seeded by the data, so that workers and resumed searches make the same folds.
+        seed, settings = int(Identity.of(source).digest[:7], 16), Settings(bounds=bounds)
+        learner, encoder = learner_for(None).suit(source, settings, None)
+        rows = Rows.of(source, encoder, TargetScale.of(source, standardize=True))
+        problem = Problem(rows, learner, settings, seed)
+        self._study = replicas.locally(lambda: Study(problem, self.folds))
         return self._study
 
 

@@ -1,7 +1,9 @@
+import gc
 import os
 
 # The networks here are tiny, and the tests already run in two processes.
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -16,6 +18,13 @@ hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _spare_the_collector():
+    """Every full collection would otherwise walk the graphs that earlier tests have kept."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

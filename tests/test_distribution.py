@@ -4,6 +4,7 @@ import json
 import os
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import keras_artl as artl
@@ -46,6 +47,12 @@ def fit_automatic(strategy, seed):
 
 def alone(**case):
     return fit_case(tf.distribute.get_strategy(), **case)
+
+
+@pytest.fixture(autouse=True)
+def _threads_for_replicas(monkeypatch):
+    """Replicas wait for each other, which is slow on one thread."""
+    monkeypatch.delenv("TF_NUM_INTEROP_THREADS")
 
 
 def test_two_devices_match_one(automatic):

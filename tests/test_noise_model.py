@@ -15,6 +15,7 @@ from keras_artl.diagnostics.judge import Readings
 from keras_artl.diagnostics.noise import FEATURES, LEVEL
 from keras_artl.maths.mixture import Mixture
 from keras_artl.maths.warp import LOGARITHM, Warp
+from keras_artl.search.consensus import continuing
 from keras_artl.search.scout import scout
 
 NO_LUMPS = np.array([[0, 2.0, 1]] * 2)
@@ -142,3 +143,25 @@ def test_the_scout_finds_the_mistakes_and_the_scale(name):
     assert np.mean(seen.flagged != wrong) < 0.03
     if name != "costs":
         assert seen.warp.plain == (name != "four_decades")
+
+
+def test_a_heavy_tail_on_a_logarithmic_scale_does_not_pass_huge_counts_as_noise():
+    random = np.random.default_rng(0)
+    mean = np.exp(random.normal(1.6, 0.4, 2000))
+    clean = random.poisson(random.gamma(1.1, mean / 1.1)).astype(float)
+    y = clean * np.r_[np.full(50, 10), np.full(50, 0.1), np.ones(1900)]
+    y[100:150] = -999
+    assert clean.max() < np.median(judged(y, mean)[2].upper) < 10 * clean.max()
+
+
+@pytest.mark.parametrize("features", [1, 8])
+def test_like_neighbours_vouch_for_rows_beside_a_jump_only_where_rows_are_dense(features):
+    random = np.random.default_rng(0)
+    x = random.random((400, features))
+    x[:, 0] = np.linspace(0, 1, 400)
+    smooth = np.sin(5 * x).sum(1)
+    y = smooth + 2 * (x[:, 0] > 0.6) + random.normal(0, 0.05, 400)
+    y[[100, 237]] += 5
+    early = smooth + 2 * (x[:, 0] > 0.58)
+    found = continuing(x, y, early, np.abs(y - early) > 1, np.full(400, 0.05))
+    assert np.flatnonzero(found).tolist() == [232, 233, 234, 235, 236, 238, 239] * (features == 1)

@@ -2,6 +2,7 @@
 
 import pickle
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 import keras_artl as artl
 from benchmarks.noise import wave
+from keras_artl.data.rows import Rows
 from tests.helpers import fitted, fixed, mse, network
 from tests.test_noise_model import drawn
 
@@ -26,8 +28,7 @@ def test_each_output_gets_its_own_scale_bounds_and_words(mixed):
     model, x, wrong, clean = mixed
     assert np.mean(model.outliers().flags != wrong) < 0.004
     np.testing.assert_allclose(model.predict(x).sum(0), clean.mean(0).sum(0), rtol=0.15)
-    # This output shares its λ with two noisy outputs.
-    assert np.median(np.abs(model.predict(x)[:, 2] / clean.mean(0)[:, 2] - 1)) < 0.15
+    assert np.median(np.abs(model.predict(x)[:, 2] / clean.mean(0)[:, 2] - 1)) < 0.03
     text = str(model.selection)
     assert "low_counts: whole numbers from 0, noise grows with the level" in text
     assert text.count("logarithmic") == 1
@@ -111,3 +112,32 @@ def test_half_of_one_category_raised_by_scattered_amounts_is_found():
     model = fitted(artl.ARTLModel(seed=0), x, y)
     assert np.sum(model.outliers().mask != wrong) <= 2
     assert mse(model.predict(x), truth) < 0.05**2
+
+
+def test_a_fit_does_not_go_on_under_other_bounds(tmp_path):
+    x = np.linspace(0, 1, 50)
+    fitted(fixed(bounds=(None, 0.5)), x, x, epochs=20).save_weights(tmp_path / "a.weights.h5")
+    model = fixed(bounds=(None, 0.9))
+    model.load_weights(tmp_path / "a.weights.h5")
+    assert fitted(model, x, x, epochs=200).predict([0.7]) == pytest.approx(0.7, abs=0.05)
+
+
+@pytest.mark.parametrize("keep", [1.0, "auto"])
+def test_rare_negative_targets_outside_the_sample_lift_the_floor(monkeypatch, keep):
+    x = np.linspace(0, 1, 300)
+    y = x - 0.03 + np.random.default_rng(0).normal(0, 0.005, 300)
+    monkeypatch.setattr(Rows, "sample", lambda rows, _: np.flatnonzero(rows.source.y[:, 0] > 0))
+    model = fitted(fixed(network(keras.layers.Identity()), keep=keep), x, y)
+    model.calibrate(x[20:], y[20:])
+    assert model.predict([0.0]) == pytest.approx(-0.03, abs=0.01)
+    assert model.predict_interval([0.0])[1] < 0
+
+
+def test_means_of_few_readings_are_not_flagged_when_their_counts_are_the_weights():
+    random = np.random.default_rng(0)
+    x, counts = random.uniform(-2, 2, (600, 2)), np.geomspace(1, 400, 600).round()
+    y = wave(x) + random.normal(size=600) / np.sqrt(counts)
+    y[-3:] += 1
+    flagged = fitted(artl.ARTLModel(seed=0), x, y, sample_weight=counts).outliers().mask
+    assert flagged[-3:].all()
+    assert flagged[:-3].mean() < 0.01

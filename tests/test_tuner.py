@@ -179,3 +179,17 @@ def test_the_tuners_compile_arguments_reach_the_model(hypermodel, curve, tmp_pat
         assert isinstance(best.optimizer, keras.optimizers.Adam) == ("optimizer" in override)
         assert trial.metrics.exists("val_mae") == ("metrics" in override)
     assert trial.metrics.exists("val_mse") == ("optimizer" in override)
+
+
+def test_a_stiff_trial_keeps_the_pilots_flags_and_gets_its_own_intervals(hypermodel, curve):
+    models = []
+    for strength in (1e-4, 1.0):
+        hp = keras_tuner.HyperParameters()
+        hp.Fixed("strength", strength)
+        models.append(hypermodel.build(hp))
+        hypermodel.fit(hp, models[-1], *curve[:2])
+        np.testing.assert_array_equal(models[-1].outliers().mask, curve.planted)
+    x, y, _ = dirty_curve(500, 0, seed=1)
+    supple, stiff = (np.hstack(model.predict_interval(x)) for model in models)
+    assert np.diff(stiff).mean() > 2 * np.diff(supple).mean()
+    assert np.mean((stiff[:, 0] < y) & (y < stiff[:, 1])) > 0.8

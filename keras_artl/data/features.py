@@ -14,7 +14,7 @@ from keras_artl.data.fields import Field, with_levels
 from keras_artl.data.source import Source
 from keras_artl.limits import MAX_FEATURES
 from keras_artl.maths import robust
-from keras_artl.maths.variation import Domain
+from keras_artl.maths.variation import Domain, Sampler
 
 _CHUNK_VALUES = 1 << 19
 _FARTHEST = 1e6
@@ -130,6 +130,12 @@ class Encoder:
         continuous = np.concatenate([self.continuous, self.continuous[self.bent]])
         padded = (np.pad(a, (0, self.shape[-1] - len(a))) for a in (*ends, continuous))
         return Domain(*(np.broadcast_to(array, self.shape) for array in padded))
+
+    def sampler(self, corners: Sequence[ArrayLike] | None, seed: int) -> Sampler:
+        """Returns the sampler of the penalty's points in that `domain`. A graph may ask for it."""
+        with tf.init_scope():
+            domain = self.domain(corners)
+        return Sampler.over(domain, seed)
 
     def tensors(self, values: list[Array], rows: slice | Array) -> list[tf.Tensor]:
         """Returns some rows of `values` as the tensors that `__call__` takes."""

@@ -61,6 +61,13 @@ class Rows:
         """The targets; zero where they count nowhere."""
         return np.where(self.source.counted, self.targets.encode(self.source.y), 0)
 
+    @property
+    def weights(self) -> Array:
+        """Each target's weight in the data term."""
+        weights = self.source.relative_weights()
+        weights *= self.targets.emphasis
+        return weights
+
     def take(self, numbers: Array | slice) -> "Rows":
         """Returns some of the rows."""
         packed = self.packed
@@ -82,5 +89,5 @@ class Rows:
     def tensors(self, set_aside: Array | bool = False) -> list[tf.Tensor]:
         """Returns what batches are drawn from: the first four parts of a `Batch`, x packed."""
         counted = self.source.counted & np.logical_not(set_aside)
-        parts = (self.y.astype(np.float32), self.source.relative_weights(), counted)
+        parts = (self.y.astype(np.float32), self.weights, counted)
         return [self.packed, *map(tf.constant, parts)]

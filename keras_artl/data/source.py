@@ -67,6 +67,10 @@ class Source:
             weights *= (self.sample_weight / self.sample_weight[self.used].mean())[:, None]
         return weights
 
+    def share(self, targets: Array) -> Array:
+        """Returns how many `targets` are marked in each output, over how many count."""
+        return np.asarray(targets.sum(axis=0) / np.maximum(self.counted.sum(axis=0), 1))
+
     def require(self, least: int, purpose: str, advice: str = "") -> None:
         """Refuses an output that has too few usable targets."""
         for name, count in zip(self.output_names, self.counted.sum(axis=0), strict=True):

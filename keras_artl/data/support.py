@@ -60,6 +60,10 @@ class Support:
             ceiling = ceiling if ceiling < np.inf else -_crowded_floor(-y)
         return (floor, ceiling) if floor < ceiling else (-np.inf, np.inf)
 
+    def covering(self, y: Array, bounds: tuple[float, float] | None) -> "Support":
+        """Returns itself, unless more targets than it was found from reach past its bounds."""
+        return self.find(y, bounds) if self.beyond(y).any() else self
+
     def beyond(self, y: Array, stated: bool = False) -> Array:
         """Says which targets lie outside the bounds, or only outside those that were `stated`."""
         low, high = self.stated if stated else (True, True)

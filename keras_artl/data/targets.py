@@ -53,12 +53,15 @@ class TargetScale:
         centre: On the warped scale, like `scale`.
         warp: g, or `None` if every output is on the plain scale.
         bounds: The floors and the ceilings of the predictions, in y's units; or `None`.
+        emphasis: Each output's weight in the data term. They share λ, which would else flatten an
+            exact output as much as a noisy one needs.
     """
 
     centre: Array
     scale: Array
     warp: Warp | None = None
     bounds: Array | None = None
+    emphasis: Array | float = 1.0
 
     @classmethod
     def of(cls, source: Source, standardize: bool, warp: Warp | None = None) -> "TargetScale":

@@ -1,4 +1,4 @@
-"""Judges the rows of every output, and turns the scores of clean ones into conformal intervals."""
+"""Turns the scores of clean rows into conformal intervals."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,16 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tensorflow as tf
 
-from keras_artl.arrays import Array, in_chunks
+from keras_artl.arrays import Array
 from keras_artl.data.rows import Rows
-from keras_artl.diagnostics import estimation
-from keras_artl.diagnostics.judge import Judge, Readings, stuck_runs
-from keras_artl.diagnostics.report import REASONS, OutlierReport, RowLabels
-from keras_artl.settings import Settings
+from keras_artl.diagnostics import panel
+from keras_artl.diagnostics.judge import Judge
 
 COVERAGE = 0.9
-# Clean training rows push the cutoffs far out, but new rows may be dirtier.
-_NEW_STRAYS = 0.01
 _BIN_RATIO, _SMALLEST_BIN = 1.02, 1e-3
 
 
@@ -28,32 +24,21 @@ class Calibration:
     within: list[Array]
 
     @classmethod
-    def fit(cls, rows: Rows, expected: Array, settings: Settings) -> "Calibration":
-        """Learns from rows that may be dirty. `expected` is in y's units, and not bounded."""
-        numbers = rows.sample(np.random.default_rng(0))
-        rows, expected = rows.take(numbers), expected[numbers]
-        judges = []
-        for output, (own, counted) in enumerate(readings(rows, expected)):
-            if not counted.any():
-                raise ValueError(f"Output {rows.source.output_names[output]!r} has no targets.")
-            judges.append(
-                estimation.judge_of(
-                    own.take(counted & (stuck_runs(own.y[:, None])[:, 0] < 0)),
-                    settings.bounds_of(output),
-                )
-            )
-        return cls.of(judges, rows, expected)
+    def of(cls, judges: list[Judge], rows: Rows, expected: Array, clean: Array) -> "Calibration":
+        """Takes the scores of the `clean` targets, in a sample of the rows."""
+        some = rows.sample(np.random.default_rng(0))
+        outputs = panel.readings(rows.take(some), expected[some])
+        scores = [
+            np.sort(judge.exact_scores(own.take(kept)))
+            for judge, (own, _), kept in zip(judges, outputs, clean[some].T, strict=True)
+        ]
+        return cls(judges, scores, [np.arange(1, len(s) + 1) for s in scores]).binned()
 
     @classmethod
-    def of(
-        cls, judges: list[Judge], rows: Rows, expected: Array, flagged: Array | None = None
-    ) -> "Calibration":
-        """Takes the scores of a sample's clean rows. `flagged` replaces the judges' verdict."""
-        if flagged is None:
-            flagged = cls(judges, [], []).report(rows, expected, out_of_sample=False).flags
-        outputs = zip(judges, readings(rows, expected), flagged.T, strict=True)
-        scores = [np.sort(j.exact_scores(own.take(c & ~wrong))) for j, (own, c), wrong in outputs]
-        return cls(judges, scores, [np.arange(1, len(s) + 1) for s in scores]).binned()
+    def on_unseen(cls, judges: list[Judge], rows: Rows, expected: Array) -> "Calibration":
+        """Takes the noise and the scores from rows that the networks did not see, dirty or not."""
+        judges = panel.refit(judges, rows, expected)
+        return cls.of(judges, rows, expected, panel.report(judges, rows, expected).clean)
 
     def binned(self) -> "Calibration":
         """Rounds the bounds up to a grid, so that they are no longer the rows' own residuals.
@@ -90,49 +75,6 @@ class Calibration:
         """Says whether there are enough clean rows for this coverage."""
         return _rank(self._rows, coverage) <= self._rows
 
-    def for_new_rows(self) -> "Calibration":
-        """Returns judges that allow for mistakes where training showed none."""
-        return replace(self, judges=[judge.wary(_NEW_STRAYS) for judge in self.judges])
-
-    def report(
-        self, rows: Rows, expected: Array, out_of_sample: bool, leeway: Array | None = None
-    ) -> OutlierReport:
-        """Scores and flags rows.
-
-        `leeway`, shaped (rows, outputs, 2), gives the lowest and the highest expected values that
-        are about as good as `expected`. A row is judged by whichever comes nearest.
-        """
-
-        def verdicts(chunk: slice) -> list[Array]:
-            outputs = zip(self.judges, readings(rows.take(chunk), expected[chunk]), strict=True)
-            found = [
-                judge.verdict(own, None if leeway is None else leeway[chunk, output])
-                for output, (judge, (own, _)) in enumerate(outputs)
-            ]
-            return [np.stack(part, axis=1) for part in zip(*found, strict=True)]
-
-        source, size = rows.source, 20 * rows.encoder.chunk
-        scores, probability, lower, upper, misses = in_chunks(verdicts, len(expected), size)
-        runs = stuck_runs(np.where(source.counted, source.y, np.nan))
-        stuck = np.stack([Judge.stuck(*pair) for pair in zip(runs.T, misses.T, strict=True)], 1)
-        outside = [j.support.beyond(y) for j, y in zip(self.judges, source.y.T, strict=True)]
-        wrong = probability > 0.5
-        conditions = {"stuck": stuck, "out of bounds": wrong & np.stack(outside, 1)}
-        conditions |= {"high": wrong & (scores > 0), "low": wrong}
-        codes = [np.int8(REASONS.index(reason)) for reason in conditions]
-        return OutlierReport(
-            source.y,
-            rows.targets.bounded(expected),
-            np.abs(scores),
-            np.where(stuck, 1, probability).astype(np.float32),
-            np.select(list(conditions.values()), codes, np.int8(0)),
-            lower,
-            upper,
-            source.output_names,
-            out_of_sample,
-            RowLabels.of(source.index),
-        )
-
     @property
     def _rows(self) -> int:
         return min(int(counts.max(initial=0)) for counts in self.within)
@@ -160,7 +102,7 @@ class Evidence:
         as it saves on the old.
         """
         held_out = np.maximum(self.calibration.multiples(COVERAGE, strict=False), 0.1)
-        scores = self.calibration.report(rows, expected, out_of_sample=False).scores
+        scores = panel.report(self.calibration.judges, rows, expected).scores
         levels = zip(scores.T, COVERAGE * self.clean, strict=True)
         now = np.array([np.nanquantile(own, level) for own, level in levels])
         then = np.minimum(now, held_out) if self.fitted is None else self.fitted
@@ -170,14 +112,6 @@ class Evidence:
             for judge, stretch in zip(self.calibration.judges, stretches, strict=True)
         ]
         return replace(self, fitted=then), replace(self.calibration, judges=judges)
-
-
-def readings(rows: Rows, expected: Array) -> list[tuple[Readings, Array]]:
-    """Returns what a judge needs of each output, and which of its targets count."""
-    source, x = rows.source, rows.x.reshape(len(expected), math.prod(rows.encoder.shape))
-    weight = None if source.sample_weight is None else np.log(source.sample_weight + 1e-300)
-    outputs = zip(source.y.T, source.counted.T, expected.T, strict=True)
-    return [(Readings(x, np.where(c, y, np.nan), own, weight), c) for y, c, own in outputs]
 
 
 def _bound(bounds: Array, within: Array, coverage: float) -> float:

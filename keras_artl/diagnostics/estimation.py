@@ -9,7 +9,7 @@ import numpy as np
 from keras_artl.arrays import Array
 from keras_artl.data.support import Support
 from keras_artl.diagnostics.judge import NARROW, Cells, Judge, Readings
-from keras_artl.diagnostics.noise import LEVEL, Noise, ramps
+from keras_artl.diagnostics.noise import LEVEL, WEIGHT, Noise, ramps
 from keras_artl.maths import robust
 from keras_artl.maths.mixture import FARTHEST, TAILS, Mixture
 from keras_artl.maths.warp import LOGARITHM, Warp
@@ -19,11 +19,15 @@ from keras_artl.maths.warp import LOGARITHM, Warp
 _RESOLUTION, LEAST_MISTAKE = 1e-4, 0.02
 ROWS, _ROUNDS, _SETTLED = 3000, 24, 2e-4
 _MOST_SKEW = 1.2
+# How many times its middle 80% the noise may span. The heaviest tail on a plain scale spans 14.
+_WILDEST = 40
 # No group of rows is taken to be more than this many times noisier than the rest.
 _NOISIEST = 300
 # Lumps start from the rows beyond this score.
 _FAR = 3.5
 _KNOTS = (0.0, 0.2, 0.5, 0.8, 0.95, 1.0)
+# A weight acts by a power law, so one slope on each side of the median is enough.
+_WEIGHT_KNOTS = (0.0, 0.5, 0.5, 1.0, 1.0, 1.0)
 _SCREENED, _MOST_COVARIATES = 30, 5
 # Precisions of normal priors: on a rise of log σ, on a shift in units of σ, and on the skew.
 _SLOPE_PRIOR, _SHIFT_PRIOR, _SKEW_PRIOR = 1.0, 4.0, 30.0
@@ -67,6 +71,7 @@ def estimate(
     even: bool = False,
     quick: bool = False,
     trusted: Array | None = None,
+    loyal: bool = False,
 ) -> tuple[Judge, float]:
     """Returns the likeliest judge on some scales, and its penalised log-likelihood.
 
@@ -78,6 +83,8 @@ def estimate(
         even: Whether σ must be the same at every level, so that only the warp can even it out.
         quick: Whether to leave out the start that looks for mistakes on one side.
         trusted: The rows that an earlier judge found clean, which give a further start.
+        loyal: Whether that start wins a near tie. A rough fit blurs the good rows of a group, and
+            its mistakes may then just pass for noise, from which no later fit would recover.
     """
     some = np.linspace(0, len(rows.y) - 1, min(len(rows.y), ROWS)).astype(int)
     rows, trusted = rows.take(some), None if trusted is None else trusted[some]
@@ -91,11 +98,12 @@ def estimate(
     best = int(np.argmax(np.array([state.likelihood for state in states]) - tolls))
     for n in {0, best} if not quick else ():
         fit = fits[n]
-        starts = fit.with_lumps(fit.core())
+        states[n] = _likeliest(states[n], *map(fit.climb, fit.with_lumps(fit.core())))
         if trusted is not None and not trusted.all():
             start = fit.start(trusted)
-            starts += fit.with_lumps(start) or [start]
-        states[n] = _likeliest(states[n], *map(fit.climb, starts))
+            own = fit.climb(*fit.with_lumps(start) or [start])
+            bonus = loyal * 2 * fit.toll
+            states[n] = _likeliest(states[n], own._replace(likelihood=own.likelihood + bonus))
     best = int(np.argmax(np.array([state.likelihood for state in states]) - tolls))
     return fits[best].result(states[best]), states[best].likelihood
 
@@ -145,6 +153,7 @@ class _Fit:
         related[LEVEL] = np.inf
         self.columns = np.sort(np.argsort(-related)[:_SCREENED])
         self.knots = np.quantile(table[:, self.columns], _KNOTS, axis=0).T
+        self.knots[self.columns == WEIGHT] = np.quantile(table[:, WEIGHT], _WEIGHT_KNOTS)
         self.ramps = ramps(table[:, self.columns], self.knots)
         self.toll = 7.5 + np.log(table.shape[1])
 
@@ -184,7 +193,7 @@ class _Fit:
             # Every third round reconsiders the tail and the covariates, which is slower.
             before, review = state.likelihood, number % 3 == 0 and number > 0
             state, scores, posteriors = self._expect(
-                state, TAILS if review else [state.mixture.tail]
+                state, self._tails(state) if review else [state.mixture.tail]
             )
             settled = review and number > 3 and state.likelihood - before < _SETTLED * len(scores)
             if settled or number == _ROUNDS:
@@ -203,6 +212,20 @@ class _Fit:
         return Judge(
             self.support, self.warp, Noise(*parts, state.shifts), state.mixture, self.least
         )
+
+    def _tails(self, state: _State) -> list[float]:
+        """Returns the tails under which a clean reading has a usable mean. The lightest always has.
+
+        A heavy tail on a logarithmic scale has none, and would pass a mistake of any size as noise.
+        """
+        centre, sd = map(np.median, self._noise(state))
+
+        def tame(tail: float) -> bool:
+            u = replace(state.mixture, tail=tail).quantile(np.array([1e-4, 0.1, 0.9, 1 - 1e-4]))
+            y = self.warp.inverse(centre + sd * u)
+            return bool(y[3] - y[0] <= _WILDEST * (y[2] - y[1]))
+
+        return [*filter(tame, TAILS[:-1]), TAILS[-1]]
 
     def _design(self, chosen: list[int]) -> Array:
         return np.column_stack(

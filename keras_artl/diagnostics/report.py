@@ -80,6 +80,11 @@ class OutlierReport:
         return np.asarray(self.codes > 0)
 
     @property
+    def clean(self) -> Array:
+        """Which targets count and are not outliers."""
+        return np.asarray(~self.flags & ~np.isnan(self.scores))
+
+    @property
     def probability(self) -> Array:
         """For each row, the probability that a target is wrong: the highest of its outputs'."""
         return np.asarray(np.fmax.reduce(self.probabilities, axis=1))

@@ -16,8 +16,12 @@ from keras_artl.families.stacks import Stack
 from keras_artl.selection import WIDTH
 from keras_artl.settings import Settings
 
-# Order, power, and log10 of λ over the decay, for each family.
-_PENALTIES = {"smooth": (2, 2.0, -0.3), "steps": (1, 1.0, 1.5), "waves": (2, 2.0, -1.5)}
+# Order, power, log10 of λ over the decay, and the pilot's rungs, for each family.
+_PENALTIES = {
+    "smooth": (2, 2.0, -0.3, (-4.4, -2.2)),
+    "steps": (1, 1.0, 1.5, (-5.2, -4.0)),
+    "waves": (2, 2.0, -1.5, (-5.5, -3.1)),
+}
 _LADDER = np.linspace(-5.5, -1.9, 4)
 
 
@@ -42,9 +46,10 @@ class BuiltIn(Learner):
 
     def recipes(self, settings: Settings) -> list[Recipe]:
         recipes = []
-        for name, (usual, power, offset) in _PENALTIES.items():
+        for name, (usual, power, offset, pilot) in _PENALTIES.items():
             order, power = settings.order or usual, settings.power or power
-            recipes.append(Recipe(name, order, power, _LADDER, offset - 1.2 * (order - usual)))
+            offset -= 1.2 * (order - usual)
+            recipes.append(Recipe(name, order, power, _LADDER, pilot, offset))
         return recipes
 
     def stack(self, name: str, size: int, width: int) -> Stack:

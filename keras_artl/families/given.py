@@ -14,7 +14,8 @@ from keras_artl.families import inspection, stacks
 from keras_artl.families.learner import Form, Learner, Recipe, refuse_unless
 from keras_artl.settings import Settings
 
-_LADDER, _SHORT_LADDER = np.linspace(-6.0, 0.0, 5), np.linspace(-5.0, -1.0, 3)
+_LADDER, _SHORT_LADDER = np.linspace(-6.0, 0.0, 6), np.linspace(-5.0, -1.0, 3)
+_PILOT = (-5.0, -2.5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +51,8 @@ class Given(Learner):
         usual = [(2 if self.smooth else 1, 2.0), (1, 1.0)][: 2 if self.quick else 1]
         penalties = dict.fromkeys((settings.order or k, settings.power or q) for k, q in usual)
         ladder = _LADDER if self.quick else _SHORT_LADDER
-        ladder = ladder if settings.strength is None else ladder[2:3]
-        return [Recipe("network", order, power, ladder) for order, power in penalties]
+        rungs = (ladder, _PILOT) if settings.strength is None else (np.zeros(1), [0.0])
+        return [Recipe("network", order, power, *rungs) for order, power in penalties]
 
     def stack(self, name: str, size: int, width: int) -> stacks.Stack:
         return stacks.Copies(self.network, size if self.quick else 1)

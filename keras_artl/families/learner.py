@@ -1,6 +1,7 @@
 """The interface through which the rest of the package knows what is being fitted."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,12 +17,16 @@ from keras_artl.settings import Settings
 
 
 class Recipe(NamedTuple):
-    """A family and a penalty for the search to try, at λ = 10^(rung + offset) along a ladder."""
+    """A family and a penalty for the search to try, at λ = 10^(rung + offset) along a ladder.
+
+    The `pilot` rungs are few, and only have to fit well enough to show which rows are wrong.
+    """
 
     name: str
     order: int
     power: float
     ladder: Array
+    pilot: Sequence[float]
     offset: float = 0.0
 
 

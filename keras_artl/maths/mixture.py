@@ -10,6 +10,7 @@ from keras_artl.arrays import Array
 
 TAILS = (3.0, 4.0, 7.0, 15.0, 100.0)
 FARTHEST = 1e4
+LIKELY_STRAYS = 0.01
 # A mistake nearer than this many noise sd is no different from noise, so the model has none there.
 _NEAREST = 3.0
 _NEAREST_LUMP, _NARROWEST_LUMP, _SMALLEST_LUMP = 4.5, 0.12, 4
@@ -100,7 +101,10 @@ class Mixture:
                 # A wide lump that reached into the noise would pass for its tail.
                 widest = (lump[1] - local - np.log(_NEAREST)) / 1.3
                 lump[2] = np.clip(spread, _NARROWEST_LUMP, widest)
-        return replace(self, strays=float(posteriors[0].sum() + 0.1) / (len(logs) + 1), lumps=lumps)
+        # Data with mistakes of one kind is likely to hold a few of other kinds.
+        fewest = min(LIKELY_STRAYS, lumps[:, 0].sum() / 4)
+        strays = max((posteriors[0].sum() + 0.1) / (len(logs) + 1), fewest)
+        return replace(self, strays=float(strays), lumps=lumps)
 
     def judge(self, scores: Array, sd: Array) -> tuple[Array, Array]:
         """Returns each row's probability of a mistake, and the scores at which that passes a half.

@@ -32,15 +32,15 @@ VERSION = 2
 _RECORDS: dict[str, tuple[type, str]] = {
     "fit": (
         FitResult,
-        "encoder targets output_names selection seed identity set_aside initial evidence report "
-        "calibration calibrated",
+        "encoder targets output_names selection premises seed identity set_aside initial evidence "
+        "report calibration calibrated",
     ),
     "encoder": (
         Encoder,
         "fields centre scale floor ceiling fill lower upper continuous marked bent bends",
     ),
     "fields": (Field, "name kind shape levels shares cycles"),
-    "targets": (TargetScale, "centre scale warp bounds"),
+    "targets": (TargetScale, "centre scale warp bounds emphasis"),
     "warp": (Warp, "origin knee power low high"),
     "support": (Support, "step offset floor ceiling stated piled"),
     "mixture": (Mixture, "tail skew strays lumps unit"),

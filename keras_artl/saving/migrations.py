@@ -42,7 +42,9 @@ def from_format_1(manifest: Any, store: Any) -> dict[str, Any]:
     calibration["judges"] = [
         _judge(j, *s) for j, s in zip(calibration["judges"], scalings, strict=True)
     ]
-    fit["targets"] |= {"warp": None, "bounds": None}
+    scaled = bool(fit["targets"]["centre"].any() or (fit["targets"]["scale"] != 1).any())
+    fit["premises"] = {"standardize": scaled, "bounds": None}
+    fit["targets"] |= {"warp": None, "bounds": None, "emphasis": 1.0}
     fit["selection"]["targets"] = []
     if fit["cross_validated"]:
         clean = 1 - report["flags"].sum(axis=0) / np.isfinite(report["scores"]).sum(axis=0)

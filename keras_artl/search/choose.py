@@ -11,7 +11,8 @@ from keras_artl.data.rows import Rows
 from keras_artl.data.source import Source
 from keras_artl.data.support import Support
 from keras_artl.data.targets import TargetScale
-from keras_artl.diagnostics.calibration import Calibration, Evidence, readings
+from keras_artl.diagnostics import panel
+from keras_artl.diagnostics.calibration import Calibration, Evidence
 from keras_artl.diagnostics.judge import stuck_runs
 from keras_artl.diagnostics.report import OutlierReport
 from keras_artl.families.learner import Learner, Recipe
@@ -21,7 +22,7 @@ from keras_artl.maths.variation import Sampler
 from keras_artl.maths.warp import Warp
 from keras_artl.search.contenders import Contender
 from keras_artl.search.folds import assign_folds
-from keras_artl.search.rounds import ROUNDS, Search
+from keras_artl.search.rounds import ROUNDS, Findings, Search
 from keras_artl.search.scout import Sighting, scout
 from keras_artl.search.trials import Course, Task
 from keras_artl.selection import Block, Selection
@@ -48,7 +49,7 @@ class Problem(NamedTuple):
     @property
     def sampler(self) -> Sampler:
         """Of the penalty's points."""
-        return Sampler.over(self.rows.encoder.domain(self.settings.domain), self.seed)
+        return self.rows.encoder.sampler(self.settings.domain, self.seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +85,10 @@ def choose(problem: Problem, progress: Callable[[float], None]) -> Choice:
     name, order, weights = learner.plain(settings, rows, random)
     block = Block(name, settings.order or order, settings.power or 2.0, [settings.strength])
     sample = rows.take(rows.sample(random))
-    columns = enumerate(zip(sample.source.y.T, sample.source.counted.T, strict=True))
-    supports = [Support.find(y[own], settings.bounds_of(output)) for output, (y, own) in columns]
+    supports = []
+    for n, bounds in enumerate(map(settings.bounds_of, range(source.y.shape[1]))):
+        some, every = (own.y[own.counted[:, n], n] for own in (sample.source, source))
+        supports.append(Support.find(some, bounds).covering(every, bounds))
     sample = replace(sample, targets=rows.targets.within(supports, settings))
     if converges and settings.keep < 1 and sample.source.counted.sum(0).min() >= MIN_SEARCH_ROWS:
         weights = _head_start(problem, sample, block, weights)
@@ -95,7 +98,7 @@ def choose(problem: Problem, progress: Callable[[float], None]) -> Choice:
 
 def explore(
     problem: Problem, folds: int, progress: Callable[[float], None]
-) -> tuple[Search, Array]:
+) -> tuple[Findings, Array]:
     """Runs a search, and returns it with the numbers of the rows that it used."""
     rows, learner, settings, seed, _ = problem
     source, random = rows.source, np.random.default_rng(seed)
@@ -107,28 +110,24 @@ def explore(
     warp = Warp.joined([seen.warp for seen in sightings])
     targets = TargetScale.of(sample.source, settings.standardize, warp)
     sample = replace(sample, targets=targets.within([s.judge.support for s in sightings], settings))
-    x, y = sample.x, sample.y
     runs = stuck_runs(np.where(source.counted, source.y, np.nan))[numbers]
-    twins = np.column_stack([x.reshape(len(x), -1), y])
+    twins = np.column_stack([sample.x.reshape(len(numbers), -1), sample.y])
     split = assign_folds(twins, runs, sample.source.groups, folds, random)
-    task = Task(
-        x,
-        y,
-        sample.source.relative_weights(),
-        split,
-        problem.sampler,
-        sample.targets.link(general=True),
-    )
+    task = Task.of(sample, sample.source.counted, split, problem.sampler)
     field = [Contender.of(learner, recipe, settings, task) for recipe in learner.recipes(settings)]
-    found = Search(field, task, sample, runs, sightings, settings)
-    found.run(lambda done: progress(done / ROUNDS))
-    return found, numbers
+    search = Search(field, task, sample, runs, sightings, settings)
+    return search.run(lambda done: progress(done / ROUNDS)), numbers
 
 
-def conclude(problem: Problem, found: Search, numbers: Array) -> Choice:
-    """Takes the members that a search picked, and judges every training row."""
+def conclude(
+    problem: Problem, found: Findings, numbers: Array, judged_by: Array | None = None
+) -> Choice:
+    """Takes the members that a search picked, and judges every training row.
+
+    Rows outside the sample are `judged_by` these expected values, or else by the members'.
+    """
     settings, source = problem.settings, problem.rows.source
-    rows = replace(problem.rows, targets=found.targets)
+    rows = replace(problem.rows, targets=found.rows.targets)
     share, picked = len(numbers) / len(source.used), [contender for contender, _ in found.picks]
     # The leading family comes first. Each pick gets one member, from the folds in turn.
     field = sorted(dict.fromkeys(picked), key=lambda c: -picked.count(c))
@@ -144,22 +143,21 @@ def conclude(problem: Problem, found: Search, numbers: Array) -> Choice:
         blocks, weights = [block], [leader.members(np.zeros(1, int), np.zeros(1, int))]
     expected = predict(leader, rows) if len(numbers) < len(source.y) else np.zeros(source.y.shape)
     expected[numbers] = found.expected
-    leeway = np.stack([expected, expected], -1)
+    leeway = np.stack([expected if judged_by is None else judged_by] * 2, -1)
     leeway[numbers] = found.leeway
-    judged = Calibration(found.judges, [], [])
-    report = judged.report(rows, expected, out_of_sample=True, leeway=leeway)
-    calibration = Calibration.of(
-        found.judges, rows.take(numbers), found.expected, report.flags[numbers]
-    )
-    clean = 1 - report.flags.sum(axis=0) / source.counted.sum(axis=0)
+    report = panel.report(found.judges, rows, expected, True, leeway)
+    judges, clean = panel.covering(found.judges, report, settings), source.share(report.clean)
     keeps = np.clip(clean, settings.keep or 0.5, settings.keep or settings.max_keep).tolist()
     selection = Selection(blocks, keeps, found.candidates, len(numbers), leader.folds)
-    aside = _outside([judge.support for judge in found.judges], source)
+    supports = [judge.support for judge in judges]
+    aside = _outside(supports, source)
     if settings.keep is None:
         aside |= _small_outliers(report, rows)
-    choice = Choice(selection, weights, rows.targets, problem.seed, _or_none(aside))
+    targets = rows.targets.within(supports, settings)
+    choice = Choice(selection, weights, targets, problem.seed, _or_none(aside))
     if share < 1 and len(source.used) > _ROWS_A_WEIGHT * sum(array.size for array in weights[0]):
         return choice
+    calibration = Calibration.of(judges, found.rows, found.expected, report.clean[numbers])
     return replace(choice, evidence=Evidence(calibration, clean, None), report=report)
 
 
@@ -174,7 +172,7 @@ def predict(contender: Contender, rows: Rows) -> Array:
 
 
 def _sightings(problem: Problem, sample: Rows, curved: bool) -> list[Sighting]:
-    outputs = enumerate(readings(sample, sample.source.y))
+    outputs = enumerate(panel.readings(sample, sample.source.y))
     bounds_of = problem.settings.bounds_of
     return [scout(own.take(rows), bounds_of(n), curved, problem.seed) for n, (own, rows) in outputs]
 
@@ -187,33 +185,29 @@ def _head_start(problem: Problem, sample: Rows, block: Block, weights: list[Arra
     sightings = _sightings(problem, sample, curved=False)
     if not any(seen.one_sided for seen in sightings):
         return weights
-    trusted = sample.source.relative_weights()
+    trusted = sample.source.counted.copy()
     for output, seen in enumerate(sightings):
-        trusted[sample.source.counted[:, output], output] *= ~seen.flagged
+        trusted[sample.source.counted[:, output], output] = ~seen.flagged
     folds = np.zeros(len(trusted), int)
-    task = Task(
-        sample.x, sample.y, trusted, folds, problem.sampler, sample.targets.link(general=True)
-    )
-    recipe = Recipe(block.family, block.order, block.power, np.zeros(1))
+    task = Task.of(sample, trusted, folds, problem.sampler)
+    recipe = Recipe(block.family, block.order, block.power, np.zeros(1), [0.0])
     own = Contender.of(problem.learner, recipe, problem.settings, task)
     weights = weights or own.new_weights(1, task, np.random.default_rng(problem.seed))
-    bound = np.array(
-        [robust.centre_and_scale(y[w > 0])[1] for y, w in zip(task.y.T, trusted.T, strict=True)]
-    )
-    course = Course(_HEAD_START_STEPS, problem.learner.rate, bound / 3)
+    spreads = [robust.centre_and_scale(y[w])[1] for y, w in zip(task.y.T, trusted.T, strict=True)]
+    course = Course(_HEAD_START_STEPS, problem.learner.rate, np.array(spreads) / 3)
     return own.trials.train(weights, np.array(block.strengths), folds[:1] - 1, task, course)
 
 
 def _for_all_rows(
-    found: Search, leader: Contender, share: float, settings: Settings
+    found: Findings, leader: Contender, share: float, settings: Settings
 ) -> tuple[Contender, Block]:
     """Returns one member for data of which the search saw a `share`: wider, and less restrained."""
     if leader.learner.generates:
-        task = found.current_task()
+        task = found.task
         leader = leader.redesigned(task, size=1, width=_WIDE)
         weights = leader.new_weights(1, task, np.random.default_rng(int(task.sampler.seed)))
         weights = leader.learner.decayed(weights, leader.decays)
-        course = Course(_WIDE_STEPS, leader.learner.rate / 2, found.bounds())
+        course = Course(_WIDE_STEPS, leader.learner.rate / 2, found.bounds)
         weights = leader.trials.train(weights, leader.strengths, np.array([-1]), task, course)
         leader.weights = leader.learner.decayed(weights, leader.decays * share)
     return leader, leader.block(leader.strengths * (share if settings.strength is None else 1))
@@ -226,7 +220,7 @@ def _small_outliers(report: OutlierReport, rows: Rows) -> Array:
     target would be kept, and a good row where the noise is large would be trimmed in its place.
     """
     sizes = np.abs(report.observed - report.expected) * rows.targets.slope(report.expected)
-    largest = np.where(rows.source.counted & ~report.flags, sizes, 0).max(axis=0)
+    largest = np.where(report.clean, sizes, 0).max(axis=0)
     return np.asarray(report.flags & (sizes < _SIZE_MARGIN * largest))
 
 

@@ -9,6 +9,9 @@ from keras_artl.arrays import Array
 _NEIGHBOURS = 10
 _MOST_FEATURES = 12
 _FARTHEST, _AGREEMENT = 30.0, 0.6
+# In noise sd. Two readings of one value differ by √2 of them, and half the time by less than 1.
+_SAME, _DENSE = 2.5, 1.5
+_CHAIN_NEIGHBOURS, _PROBES = 4, 200
 
 
 def agreeing(x: Array, y: Array, residuals: Array, flagged: Array, spread: float) -> Array:
@@ -34,3 +37,22 @@ def agreeing(x: Array, y: Array, residuals: Array, flagged: Array, spread: float
         # A mistake may fall inside the patch, but it does not resemble its neighbours.
         found[rows] = np.isin(rows, patch) & (gaps < 2)
     return found
+
+
+def continuing(x: Array, y: Array, expected: Array, flagged: Array, sd: Array) -> Array:
+    """Returns the far flagged rows that a chain of like neighbours links to the good ones.
+
+    A held-out row beside a jump may be predicted on its other side. Once that row is flagged, the
+    fitted jump moves on, and takes the next. Neighbours can vouch only where rows are dense.
+    """
+    good, far = ~flagged, np.flatnonzero(flagged & (np.abs(y - expected) > 2 * _SAME * sd))
+    if x.shape[1] > _MOST_FEATURES or good.sum() <= 3 * _NEIGHBOURS or len(far) == 0:
+        return np.zeros_like(flagged)
+    rows = np.r_[far, np.flatnonzero(good)[:: 1 + good.sum() // _PROBES]]
+    near = KDTree(x).query(x[rows], _CHAIN_NEIGHBOURS + 1, eps=0.2)[1]
+    gaps = np.abs(y[near] - y[rows, None]) / (sd[rows, None] + 1e-100)
+    usual = gaps[good[rows, None] & good[near] & (near != rows[:, None])]
+    if len(usual) and np.median(usual) < _DENSE:
+        while (joined := (good[near] & (gaps < _SAME)).any(1) & ~good[rows]).any():
+            good[rows[joined]] = True
+    return np.asarray(good & flagged)

@@ -13,6 +13,9 @@ from keras_artl.search.trials import Course, Design, Task, Trials
 from keras_artl.selection import WIDTH, Block, Candidate
 from keras_artl.settings import Settings
 
+# In decades. It leans to the stiff side, since longer training needs more restraint.
+_AROUND = np.array([-0.25, 0.35])
+
 
 @dataclass(eq=False)
 class Contender:
@@ -34,9 +37,9 @@ class Contender:
         cls, learner: Learner, recipe: Recipe, settings: Settings, task: Task, trims: bool = False
     ) -> "Contender":
         """Returns a contender that has no members yet."""
-        name, order, power, ladder, _ = recipe
+        name, order, power, *_ = recipe
         folds = int(task.folds.max()) + 1
-        size = len(ladder) * folds
+        size = len(recipe.pilot) * folds
         design = Design(learner, name, size, WIDTH, order, power, settings.samples, trims)
         return cls(recipe, design, Trials.of(design, task.x.shape[1:]), settings.strength, folds)
 
@@ -84,20 +87,18 @@ class Contender:
         name, width = self.design.name, self.design.width
         return self.learner.start(name, size, width, task.x[rows], task.y[rows], random)
 
-    def restart(self, task: Task, random: np.random.Generator) -> None:
-        """Spreads new members over the whole ladder."""
-        self.rungs = self.recipe.ladder
+    def restart(self, task: Task, random: np.random.Generator, pilot: bool) -> None:
+        """Spreads new members over the whole ladder, or over the rungs of a `pilot`."""
+        self.rungs = np.array(self.recipe.pilot) if pilot else self.recipe.ladder
         self.weights = self.new_weights(len(self.rungs) * self.folds, task, random)
 
-    def zoom(self, rung: int) -> None:
-        """Moves to a finer ladder around a rung, with members copied from the nearest."""
-        ladder = self.recipe.ladder
-        spacing = np.ptp(ladder) / max(len(ladder) - 1, 1)
-        finer = self.rungs[rung] + spacing * np.linspace(-0.6, 0.6, len(ladder))
-        # Never copy from a stiffer rung than the best: what it has pruned does not grow back.
-        nearest = np.minimum(np.abs(finer[:, None] - self.rungs).argmin(axis=1), rung)
-        self.weights = self.members(nearest)
-        self.rungs = finer
+    def zoom(self, best: int, picked: list[int]) -> None:
+        """Moves to two rungs between the best and the picked ones, with the best one's members."""
+        centre = (self.rungs[best] + self.rungs[picked or [best]].mean()) / 2
+        # At the flexible end, the best may lie further out.
+        centre -= np.ptp(_AROUND) * (centre == self.rungs[0] < self.rungs[-1])
+        self.rungs = centre + (_AROUND if len(self.rungs) > 1 else np.zeros(1))
+        self.weights = self.members(np.full(len(self.rungs), best))
 
     def members(self, rungs: Array, folds: Array | None = None) -> list[Array]:
         """Returns the weights at some rungs: of one given fold each, or else of every fold."""

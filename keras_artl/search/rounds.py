@@ -6,7 +6,7 @@ candidate can explain it out of fold, and every row is judged anew after each ro
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from keras_artl.arrays import Array
 from keras_artl.data.rows import Rows
 from keras_artl.data.targets import TargetScale
 from keras_artl.diagnostics import estimation
-from keras_artl.diagnostics.calibration import readings
+from keras_artl.diagnostics.judge import Judge
+from keras_artl.diagnostics.panel import readings
 from keras_artl.maths import robust
 from keras_artl.maths.warp import Warp
 from keras_artl.search import consensus
@@ -26,7 +27,7 @@ from keras_artl.settings import Settings
 
 ROUNDS = 6
 _PILOTS = 3
-_PILOT_STEPS, _COARSE_STEPS, _FINE_STEPS = 300, 600, 700
+_PILOT_STEPS, _COARSE_STEPS, _FINE_STEPS = 300, 450, 900
 _PILOT_BOUND = 0.1
 # Under absolute loss, rows of this weight win only where they are nearly alone: at a narrow peak
 # that the scout missed, but not among good rows.
@@ -36,16 +37,39 @@ _RESAMPLES, _PICKS = 5, 4
 _DOUBT = 2.0
 _LEAST_SHARE = 0.15
 _MOST_FLAGGED = 0.5
+# An output with less of its variance in noise gains no more emphasis, or it would starve the rest.
+_EXACT = 3e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    """What a search found on its sample.
+
+    Attributes:
+        rows: The sample, in the units in which the members predict.
+        task: The same without its flagged rows.
+        bounds: On each row's pull: they leave the noise alone, but not an undetected outlier.
+        effort: How many times the usual steps this many rows call for.
+        picks: A contender and its rung for each member of the final model.
+        candidates: Everything that was compared.
+        judges: Of the out-of-fold residuals.
+        expected: The out-of-fold prediction of the picked members, in y's units.
+        leeway: The lowest and the highest of the good candidates' predictions.
+    """
+
+    rows: Rows
+    task: Task
+    bounds: Array
+    effort: float
+    picks: list[tuple[Contender, int]]
+    candidates: list[Candidate]
+    judges: list[Judge]
+    expected: Array
+    leeway: Array
 
 
 class Search:
-    """The state of a search on a sample of rows.
-
-    Attributes:
-        targets: The units in which the members predict.
-        expected: The out-of-fold prediction of the picked members, in y's units, like `sd`.
-        leeway: The lowest and the highest of the good candidates' predictions.
-    """
+    """The state of a search on a sample of rows. `Findings` names most of it."""
 
     def __init__(
         self,
@@ -77,47 +101,51 @@ class Search:
         self._measure()
         self._predictions = np.zeros((0, *task.y.shape))
 
-    def run(self, report: Callable[[int], None]) -> None:
+    def run(self, report: Callable[[int], None]) -> Findings:
         """Runs every round, and tells `report` how many of `ROUNDS` are done."""
         suspects = self.flagged & ~self._held
         self.flagged |= self._held
         for pilot in range(_PILOTS):
-            self._restart(first=pilot == 0)
+            self._restart(pilot=True, rescale=pilot > 0)
             self._train(_PILOT_STEPS, 1.0, _PILOT_BOUND * self._spread, suspects & (pilot == 0))
-            changed = self._judge(pilot=True, spare=pilot > 0)
+            changed = self._judge(pilot=True, spare=pilot > 0, rescale=pilot == 0)
             report(pilot + 1)
             if changed < 0.01:
                 break
         if self.targets.warp is not None:
             self._try_plain()
-        self._restart(first=False)
-        self._train(_COARSE_STEPS, 1.0, self.bounds())
+        self._restart(pilot=False)
+        self._train(_COARSE_STEPS, 1.0, self._bounds())
         self._judge(pilot=False, rescale=True)
         self._record()
         report(_PILOTS + 1)
         self._narrow()
         for number in (_PILOTS + 2, _PILOTS + 3):
-            self._train(_FINE_STEPS, 0.5, self.bounds())
+            self._train(_FINE_STEPS, 0.5, self._bounds())
             changed = self._judge(pilot=False)
             report(number)
             if changed < 0.015:
                 break
         self._record(final=True)
         report(ROUNDS)
+        training = (replace(self.rows, targets=self.targets), self._task(), self._bounds())
+        verdict = (self.judges, self.expected, self.leeway)
+        return Findings(*training, self.effort, self.picks, self.candidates, *verdict)
 
     @property
     def clean(self) -> Array:
         """Which targets count and are not flagged."""
         return np.asarray(self.counted & ~self.flagged)
 
-    def current_task(self, suspects: Array | bool = False) -> Task:
+    def _task(self, suspects: Array | bool = False) -> Task:
         """Returns the task in the members' units, without its flagged rows but for `suspects`."""
-        weights = self.task.sample_weight * (self.clean + _SUSPECT_WEIGHT * suspects)
-        y = np.where(weights > 0, self.targets.encode(self._y), 0)
-        return self.task._replace(y=y, sample_weight=weights, link=self.targets.link(general=True))
+        rows, trust = (
+            replace(self.rows, targets=self.targets),
+            self.clean + _SUSPECT_WEIGHT * suspects,
+        )
+        return Task.of(rows, trust, self.task.folds, self.task.sampler)
 
-    def bounds(self) -> Array:
-        """Returns bounds on the pull that leave the noise alone, but not an undetected outlier."""
+    def _bounds(self) -> Array:
         return np.asarray(np.maximum(4 * self.sd * self._slopes(), 0.3))
 
     @property
@@ -132,11 +160,11 @@ class Search:
 
     def _try_plain(self) -> None:
         """Keeps a curved scale only if the networks too do clearly worse without it."""
-        flagged, expected, sd = self.flagged, self.expected, self.sd
+        flagged, expected, sd = self.flagged, self.expected, self.sd.copy()
         judges, likelihoods = self.judges, self._likelihoods
         columns = zip(self._y.T, self.counted.T, strict=True)
         self._use([Warp(*robust.middle_and_scale(y[own])) for y, own in columns])
-        self._restart(first=False)
+        self._restart(pilot=True)
         self._train(_PILOT_STEPS, 1.0, _PILOT_BOUND * self._spread)
         self._judge(pilot=True, rescale=True)
         rows = np.minimum(self.counted.sum(axis=0), estimation.ROWS)
@@ -160,20 +188,22 @@ class Search:
     def _slopes(self) -> Array:
         return self.targets.slope(self.targets.bounded(self.expected))
 
-    def _restart(self, first: bool) -> None:
-        if self.settings.standardize and self.contenders[0].learner.generates and not first:
+    def _restart(self, pilot: bool, rescale: bool = True) -> None:
+        if self.settings.standardize and self.contenders[0].learner.generates and rescale:
             pairs = zip(self.targets.encode(self._y).T, self.clean.T, self._spread, strict=True)
             # The standard deviation suits squared loss, unless wrong rows are still among these.
             scales = np.array([min(z[mask].std(), 30 * mad) or mad for z, mask, mad in pairs])
             self.targets = replace(self.targets, scale=self.targets.scale * scales)
+            variances = np.square(self.sd * self._slopes()).sum(0) / self.counted.sum(0)
+            precisions = 1 / np.clip(variances, _EXACT, 1)
+            self.targets = replace(self.targets, emphasis=precisions / precisions.mean())
+        task = self._task()
         for contender in self.contenders:
-            contender.restart(self.current_task(), self._random)
+            contender.restart(task, self._random, pilot)
 
     def _train(self, steps: int, rate: float, bound: Array, suspects: Array | bool = False) -> None:
         course = Course(round(steps * self.effort), rate, bound)
-        predictions = np.concatenate(
-            train_all(self.contenders, self.current_task(suspects), course)
-        )
+        predictions = np.concatenate(train_all(self.contenders, self._task(suspects), course))
         finite = np.isfinite(predictions).all(axis=(1, 2), keepdims=True)
         if not finite.any():
             raise FloatingPointError("Training diverged for every candidate of the search.")
@@ -187,9 +217,9 @@ class Search:
         if pilot:
             losses = np.minimum(sizes, 2 * self._spread)
         else:
-            within = np.minimum(sizes, 2 * self.bounds())
+            within = np.minimum(sizes, 2 * self._bounds())
             losses = within * (2 * sizes - within)
-        weights = self.task.sample_weight * self.clean * times
+        weights = self.task.sample_weight * self.targets.emphasis * self.clean * times
         return np.asarray(
             np.einsum("cnk,nk->c", np.where(weights > 0, losses, 0), weights) / weights.sum()
         )
@@ -247,17 +277,21 @@ class Search:
             loose = rows & ~self._held[:, output]
             trusted = ~before[loose, output]
             judge, likelihood = estimation.estimate(
-                every.take(loose), support, warps, least, trusted=trusted
+                every.take(loose), support, warps, least, trusted=trusted, loyal=pilot
             )
             verdict = judge.verdict(own, self.leeway[rows, output])
             flagged = verdict.probability > 0.5
             if pilot:
                 y, residuals = z[rows, output], (z - mean)[rows, output]
                 flagged &= ~consensus.agreeing(own.x, y, residuals, flagged, self._spread[output])
+            sd = judge.sd(own)
+            linked = consensus.continuing(own.x, own.y, own.expected, flagged, sd)
+            self.leeway[np.flatnonzero(rows)[linked], output] = own.y[linked, None]
+            flagged &= ~linked
             flagged |= judge.stuck(self.runs[rows, output], verdict.misses)
             ranked = np.argsort(np.where(flagged, -np.abs(verdict.scores), 1))
             flagged[ranked[int(most * len(flagged) + 1e-6) :]] = False
-            self.flagged[rows, output], self.sd[rows, output] = flagged, judge.sd(own)
+            self.flagged[rows, output], self.sd[rows, output] = flagged, sd
             self.judges.append(judge)
             self._likelihoods.append(likelihood)
         self.targets = self.targets.within([judge.support for judge in self.judges], self.settings)
@@ -266,12 +300,12 @@ class Search:
     def _narrow(self) -> None:
         """Drops the hopeless contenders, and moves the others' ladders to their best rungs."""
         errors = self._errors(self._predictions)
-        picked = [contender for contender, _ in self.picks]
         left = []
         by_contender = np.split(errors, len(self.contenders))
         for contender, own in zip(self.contenders, by_contender, strict=True):
-            if picked.count(contender) >= _LEAST_SHARE * len(picked) or own.min() == errors.min():
-                contender.zoom(int(own.argmin()))
+            picked = [rung for owner, rung in self.picks if owner is contender]
+            if len(picked) >= _LEAST_SHARE * len(self.picks) or own.min() == errors.min():
+                contender.zoom(int(own.argmin()), picked)
                 left.append(contender)
         self.contenders = left
 

@@ -1,20 +1,19 @@
 """The paper's robust cross-validation, for a series of trials on one data set."""
 
-import copy
+from dataclasses import replace
 
 import numpy as np
 
 from keras_artl.arrays import Array
 from keras_artl.data.rows import Rows
 from keras_artl.data.source import Source
-from keras_artl.diagnostics.calibration import Calibration, readings
-from keras_artl.diagnostics.estimation import judge_of
+from keras_artl.diagnostics import panel
+from keras_artl.diagnostics.calibration import Calibration
 from keras_artl.metrics import TrimmedLoss
 from keras_artl.search import choose
 from keras_artl.search.choose import Choice, Problem
 from keras_artl.search.contenders import Contender, train_all
-from keras_artl.search.rounds import Search
-from keras_artl.search.trials import Course
+from keras_artl.search.trials import Course, Task
 
 _STEPS, _WARM_UP_STEPS = 600, 1500
 
@@ -28,76 +27,79 @@ class Study:
     """
 
     def __init__(self, problem: Problem, folds: int) -> None:
-        self.pilot, self.numbers = choose.explore(problem, folds, lambda _: None)
-        self.keeps = self.pilot.clean.sum(axis=0) / self.pilot.counted.sum(axis=0)
-        self.rows, self._learner = problem.rows, problem.learner
+        self.problem = problem
+        self._pilot, self._numbers = choose.explore(problem, folds, lambda _: None)
+        self._clean = self._pilot.task.sample_weight > 0
+        self._keeps = self._pilot.rows.source.share(self._clean)
+        self._expected = self._expect(problem.rows.source)[1]
 
     def trial(self, problem: Problem, effort: float) -> tuple[Choice, float]:
         """Trains the folds under a trial's settings. Returns the choice and the score."""
-        found, settings = copy.copy(self.pilot), problem.settings
-        sample = problem.rows.take(self.numbers)
-        found.task = found.task._replace(x=sample.x, sampler=problem.sampler)
-        effort *= found.effort
-        if problem.learner == self._learner and settings.standardize:
-            found.picks = self._continued(problem)
+        pilot, settings = self._pilot, problem.settings
+        sample, effort = problem.rows.take(self._numbers), effort * pilot.effort
+        if settings.standardize:
+            sample = replace(sample, targets=pilot.rows.targets)
+        task = Task.of(sample, self._clean, pilot.task.folds, problem.sampler)
+        if problem.learner == self.problem.learner and settings.standardize:
+            picked = self._continued(problem)
         else:
-            found.targets = found.rows.targets if settings.standardize else problem.rows.targets
-            found.picks = [(_warmed_up(found, problem, effort), 0)]
-        picked = [contender for contender, _ in found.picks]
+            picked = [_warmed_up(problem, task, effort)]
         field = list(dict.fromkeys(picked))
         # Flagged rows pull nothing under ARTL either, so they are left out and not ranked again.
-        keep = min(1.0, settings.max_keep / self.keeps.min())
-        course = Course(max(1, round(_STEPS * effort)), 0.3, keep=keep)
-        trained = train_all(field, found.current_task(), course)
+        keep = min(1.0, settings.max_keep / self._keeps.min())
+        trained = train_all(field, task, Course(max(1, round(_STEPS * effort)), 0.3, keep=keep))
         shares = [picked.count(contender) / len(picked) for contender in field]
-        mean = np.tensordot(shares, np.concatenate(trained), 1)
-        if not np.isfinite(mean).all():
+        expected = sample.targets.decode(np.tensordot(shares, np.concatenate(trained), 1))
+        if not np.isfinite(expected).all():
             raise FloatingPointError("Training diverged in cross-validation.")
-        found.expected = found.targets.decode(mean)
-        score = trimmed_score(sample.source, found.targets.bounded(found.expected), self.keeps)
-        error = score / float(np.mean(self.rows.targets.scale**2))
-        found.candidates = [c.candidate(0, error, s) for c, s in zip(field, shares, strict=True)]
+        score = trimmed_score(sample.source, sample.targets.bounded(expected), self._keeps)
+        error = score / float(np.mean(self.problem.rows.targets.scale**2))
         # A row that the pilot explains is not wrong just because this trial is too stiff.
-        found.leeway = np.stack(
-            [
-                np.minimum(found.leeway[..., 0], found.expected),
-                np.maximum(found.leeway[..., 1], found.expected),
-            ],
-            -1,
+        found = replace(
+            pilot,
+            expected=expected,
+            rows=sample,
+            task=task,
+            picks=[(contender, 0) for contender in picked],
+            candidates=[c.candidate(0, error, s) for c, s in zip(field, shares, strict=True)],
         )
-        outputs = enumerate(readings(sample, found.expected))
-        found.judges = [
-            judge_of(own.take(rows), settings.bounds_of(n)) for n, (own, rows) in outputs
-        ]
-        return choose.conclude(problem, found, self.numbers), score
+        # The verdict on the rows stays the pilot's, but the intervals must be this trial's own.
+        choice = choose.conclude(problem, found, self._numbers, self._expected)
+        if choice.evidence is None:
+            return choice, score
+        own = Calibration.on_unseen(choice.evidence.calibration.judges, sample, expected)
+        return replace(choice, evidence=replace(choice.evidence, calibration=own)), score
 
     def keeps_of(self, source: Source) -> Array:
         """Returns the share of other rows that the pilot finds clean, for each output."""
-        rows, pilot = Rows.of(source, self.rows.encoder, self.pilot.targets), self.pilot
-        leader = pilot.picks[len(pilot.picks) // 2][0].at(pilot.picks)
-        judges = Calibration(pilot.judges, [], []).for_new_rows()
-        flags = judges.report(rows, choose.predict(leader, rows), out_of_sample=True).flags
-        return np.maximum(1 - flags.sum(axis=0) / np.maximum(source.counted.sum(axis=0), 1), 0.5)
+        flags = panel.report_new(self._pilot.judges, *self._expect(source)).flags
+        return np.maximum(1 - source.share(flags), 0.5)
 
-    def _continued(self, problem: Problem) -> list[tuple[Contender, int]]:
+    def _expect(self, source: Source) -> tuple[Rows, Array]:
+        """Returns the rows as the pilot scales them, and what it expects of them."""
+        picks, own = self._pilot.picks, self._pilot.rows
+        rows = Rows.of(source, own.encoder, own.targets)
+        return rows, choose.predict(picks[len(picks) // 2][0].at(picks), rows)
+
+    def _continued(self, problem: Problem) -> list[Contender]:
         """Returns the pilot's mix of families, each with the fold members of one rung."""
-        settings, pilot, own = problem.settings, self.pilot, {}
+        settings, pilot, own = problem.settings, self._pilot, {}
         for c in dict.fromkeys(contender for contender, _ in pilot.picks):
             order = settings.order or c.design.order
             changes = {"order": order, "samples": settings.samples, "trims": True}
             own[c] = c.at(pilot.picks).redesigned(pilot.task, size=c.folds, **changes)
             own[c].strength = settings.strength
-        return [(own[contender], 0) for contender, _ in pilot.picks]
+        return [own[contender] for contender, _ in pilot.picks]
 
 
-def _warmed_up(found: Search, problem: Problem, effort: float) -> Contender:
+def _warmed_up(problem: Problem, task: Task, effort: float) -> Contender:
     """Returns new members, trained on the unflagged rows without trimming."""
     recipe = problem.learner.recipes(problem.settings)[0]
-    recipe = recipe._replace(ladder=recipe.ladder[:1])
-    contender = Contender.of(problem.learner, recipe, problem.settings, found.task, trims=True)
-    contender.restart(found.current_task(), np.random.default_rng(0))
+    recipe = recipe._replace(pilot=recipe.ladder[:1].tolist())
+    contender = Contender.of(problem.learner, recipe, problem.settings, task, trims=True)
+    contender.restart(task, np.random.default_rng(0), pilot=True)
     steps = _WARM_UP_STEPS * effort * (1 if problem.learner.quick else 0.4)
-    train_all([contender], found.current_task(), Course(max(1, round(steps)), 1.0))
+    train_all([contender], task, Course(max(1, round(steps)), 1.0))
     return contender
 
 

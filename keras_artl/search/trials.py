@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_artl.arrays import Array, in_chunks
+from keras_artl.data.rows import Rows
 from keras_artl.data.targets import Link
 from keras_artl.families import stacks
 from keras_artl.families.learner import Learner
@@ -33,6 +34,13 @@ class Task(NamedTuple):
     folds: Array
     sampler: Sampler
     link: Link
+
+    @classmethod
+    def of(cls, rows: Rows, trust: Array, folds: Array, sampler: Sampler) -> "Task":
+        """Each target's weight is multiplied by its `trust`."""
+        weights = rows.weights * trust
+        y, link = np.where(weights > 0, rows.y, 0), rows.targets.link(general=True)
+        return cls(rows.x, y, weights, folds, sampler, link)
 
 
 class Course(NamedTuple):

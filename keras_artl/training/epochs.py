@@ -19,6 +19,7 @@ from keras_artl.training.loop import Graph, Pacer, repeat
 
 _SHORT_EPOCH = 32
 _REFRESHES = 8
+_AFTER_SEARCH = 0.25
 
 Unpack = Callable[[tf.Tensor], Nest]
 Values = dict[str, Any]
@@ -49,7 +50,7 @@ class Layout(NamedTuple):
     def epochs(self, trained: bool) -> int:
         """Returns enough epochs to converge: fewer for members that the search has `trained`."""
         steps = 3000 * max(self.used / 1000, 1.0) ** 0.3
-        return math.ceil(steps * (0.25 if trained else 1) / self.steps)
+        return math.ceil(steps * (_AFTER_SEARCH if trained else 1) / self.steps)
 
     def batches(self, order: Array) -> Array:
         """Cuts an order of rows into (steps, width). Padding repeats other rows, as −1 − row."""

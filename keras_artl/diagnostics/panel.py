@@ -1,0 +1,104 @@
+"""A judge for each output: fitting them to rows, and their joint report."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from keras_artl.arrays import Array, in_chunks
+from keras_artl.data.rows import Rows
+from keras_artl.diagnostics import estimation
+from keras_artl.diagnostics.judge import Judge, Readings, stuck_runs
+from keras_artl.diagnostics.report import REASONS, OutlierReport, RowLabels
+from keras_artl.maths.mixture import LIKELY_STRAYS
+from keras_artl.settings import Settings
+
+
+def readings(rows: Rows, expected: Array) -> list[tuple[Readings, Array]]:
+    """Returns what a judge needs of each output, and which of its targets count."""
+    source, x = rows.source, rows.x.reshape(len(expected), math.prod(rows.encoder.shape))
+    weight = None if source.sample_weight is None else np.log(source.sample_weight + 1e-300)
+    outputs = zip(source.y.T, source.counted.T, expected.T, strict=True)
+    return [(Readings(x, np.where(c, y, np.nan), own, weight), c) for y, c, own in outputs]
+
+
+def fit(rows: Rows, expected: Array, settings: Settings) -> list[Judge]:
+    """Learns from training rows, which may be dirty. `expected` is in y's units, not bounded."""
+    outputs = enumerate(_evidence(rows, expected))
+    return [estimation.judge_of(own, settings.bounds_of(n)) for n, own in outputs]
+
+
+def refit(judges: list[Judge], rows: Rows, expected: Array) -> list[Judge]:
+    """Learns from other residuals. The steps and bounds stay those of the training rows."""
+    return [
+        estimation.estimate(own, judge.support, estimation.scales(own.y, judge.support))[0]
+        for judge, own in zip(judges, _evidence(rows, expected), strict=True)
+    ]
+
+
+def covering(judges: list[Judge], found: OutlierReport, settings: Settings) -> list[Judge]:
+    """Returns the judges without any bound that a sample suggested and the clean rows refute."""
+    outputs = enumerate(zip(judges, found.observed.T, found.clean.T, strict=True))
+    return [
+        replace(judge, support=judge.support.covering(y[clean], settings.bounds_of(n)))
+        for n, (judge, y, clean) in outputs
+    ]
+
+
+def report_new(judges: list[Judge], rows: Rows, expected: Array) -> OutlierReport:
+    """Reports on unseen rows, allowing for mistakes where training showed none."""
+    return report([judge.wary(LIKELY_STRAYS) for judge in judges], rows, expected, True)
+
+
+def report(
+    judges: list[Judge],
+    rows: Rows,
+    expected: Array,
+    out_of_sample: bool = False,
+    leeway: Array | None = None,
+) -> OutlierReport:
+    """Scores and flags rows.
+
+    `leeway`, shaped (rows, outputs, 2), gives the lowest and the highest expected values that
+    are about as good as `expected`. A row is judged by whichever comes nearest.
+    """
+
+    def verdicts(chunk: slice) -> list[Array]:
+        outputs = zip(judges, readings(rows.take(chunk), expected[chunk]), strict=True)
+        found = [
+            judge.verdict(own, None if leeway is None else leeway[chunk, output])
+            for output, (judge, (own, _)) in enumerate(outputs)
+        ]
+        return [np.stack(part, axis=1) for part in zip(*found, strict=True)]
+
+    source, size = rows.source, 20 * rows.encoder.chunk
+    scores, probability, lower, upper, misses = in_chunks(verdicts, len(expected), size)
+    runs = stuck_runs(np.where(source.counted, source.y, np.nan))
+    stuck = np.stack([Judge.stuck(*pair) for pair in zip(runs.T, misses.T, strict=True)], 1)
+    outside = [j.support.beyond(y) for j, y in zip(judges, source.y.T, strict=True)]
+    wrong = probability > 0.5
+    conditions = {"stuck": stuck, "out of bounds": wrong & np.stack(outside, 1)}
+    conditions |= {"high": wrong & (scores > 0), "low": wrong}
+    codes = [np.int8(REASONS.index(reason)) for reason in conditions]
+    return OutlierReport(
+        source.y,
+        rows.targets.bounded(expected),
+        np.abs(scores),
+        np.where(stuck, 1, probability).astype(np.float32),
+        np.select(list(conditions.values()), codes, np.int8(0)),
+        lower,
+        upper,
+        source.output_names,
+        out_of_sample,
+        RowLabels.of(source.index),
+    )
+
+
+def _evidence(rows: Rows, expected: Array) -> list[Readings]:
+    """Returns a sample of each output's targets, without the runs that may be stuck."""
+    numbers = rows.sample(np.random.default_rng(0))
+    rows.source.require(1, "Calibration")
+    return [
+        own.take(counted & (stuck_runs(own.y[:, None])[:, 0] < 0))
+        for own, counted in readings(rows.take(numbers), expected[numbers])
+    ]
