@@ -13,8 +13,8 @@ from keras_artl.search.trials import Course, Design, Task, Trials
 from keras_artl.selection import WIDTH, Block, Candidate
 from keras_artl.settings import Settings
 
-# In decades. It leans to the stiff side, since longer training needs more restraint.
-_AROUND = np.array([-0.25, 0.35])
+# A share of the error, and two distances in decades.
+_NEARLY, _STEEP, _AROUND = 0.05, 0.1, np.array([-0.35, 0.25])
 
 
 @dataclass(eq=False)
@@ -92,11 +92,16 @@ class Contender:
         self.rungs = np.array(self.recipe.pilot) if pilot else self.recipe.ladder
         self.weights = self.new_weights(len(self.rungs) * self.folds, task, random)
 
-    def zoom(self, best: int, picked: list[int]) -> None:
-        """Moves to two rungs between the best and the picked ones, with the best one's members."""
-        centre = (self.rungs[best] + self.rungs[picked or [best]].mean()) / 2
-        # At the flexible end, the best may lie further out.
-        centre -= np.ptp(_AROUND) * (centre == self.rungs[0] < self.rungs[-1])
+    def zoom(self, errors: Array) -> None:
+        """Moves the best rung's members to two rungs around the stiffest that is nearly as good.
+
+        Longer training needs more restraint. But where the error falls steeply right up to the
+        flexible end, the best lies beyond it.
+        """
+        best, logs = int(errors.argmin()), np.log(errors + 1e-30)
+        stiffer = np.maximum.accumulate(logs[best:])
+        centre = np.interp(logs[best] + _NEARLY, stiffer, self.rungs[best:])
+        centre -= np.ptp(_AROUND) * (centre < self.rungs[0] + _STEEP)
         self.rungs = centre + (_AROUND if len(self.rungs) > 1 else np.zeros(1))
         self.weights = self.members(np.full(len(self.rungs), best))
 

@@ -303,9 +303,9 @@ class Search:
         left = []
         by_contender = np.split(errors, len(self.contenders))
         for contender, own in zip(self.contenders, by_contender, strict=True):
-            picked = [rung for owner, rung in self.picks if owner is contender]
-            if len(picked) >= _LEAST_SHARE * len(self.picks) or own.min() == errors.min():
-                contender.zoom(int(own.argmin()), picked)
+            picked = sum(owner is contender for owner, _ in self.picks)
+            if picked >= _LEAST_SHARE * len(self.picks) or own.min() == errors.min():
+                contender.zoom(own)
                 left.append(contender)
         self.contenders = left
 
