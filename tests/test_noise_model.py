@@ -165,3 +165,15 @@ def test_like_neighbours_vouch_for_rows_beside_a_jump_only_where_rows_are_dense(
     early = smooth + 2 * (x[:, 0] > 0.58)
     found = continuing(x, y, early, np.abs(y - early) > 1, np.full(400, 0.05))
     assert np.flatnonzero(found).tolist() == [232, 233, 234, 235, 236, 238, 239] * (features == 1)
+
+
+@pytest.mark.parametrize(("wrong", "flagged"), [(0.0, True), (-999.0, False)])
+def test_a_zero_within_the_noises_tail_is_flagged_only_where_dropouts_are_common(wrong, flagged):
+    random = np.random.default_rng(0)
+    level = random.uniform(-5, 40, 3000)
+    y = np.maximum(level + random.standard_t(4, 3000), 0)
+    y[:300] = wrong
+    judge = judged(y, level)[0]
+    levels = np.array([1.0, 4.2])
+    verdict = judge.verdict(Readings(np.zeros((2, 1)), np.zeros(2), levels))
+    assert (verdict.probability > 0.5).tolist() == (verdict.lower > 0).tolist() == [False, flagged]

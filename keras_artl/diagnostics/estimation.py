@@ -209,9 +209,10 @@ class _Fit:
         slopes, used = np.zeros(self.ramps.shape[1:]), sorted({LEVEL, *state.chosen})
         slopes[state.chosen] = state.gamma[1:].reshape(-1, len(_KNOTS) - 1)
         parts = (self.columns[used], self.knots[used], slopes[used], float(state.gamma[0]))
-        return Judge(
-            self.support, self.warp, Noise(*parts, state.shifts), state.mixture, self.least
-        )
+        wrong = self._expect(state, [state.mixture.tail])[2].sum(axis=0)
+        low, high = (float(np.mean(wrong * np.isinf(end))) for end in (self.low, self.high))
+        mixture = replace(state.mixture, dropouts=(low, high))
+        return Judge(self.support, self.warp, Noise(*parts, state.shifts), mixture, self.least)
 
     def _tails(self, state: _State) -> list[float]:
         """Returns the tails under which a clean reading has a usable mean. The lightest always has.

@@ -126,10 +126,12 @@ class Judge:
             ends += warp(leeway) - warp(rows.expected)[:, None]
         own, nearest = (cells.offsets(c) for c in (centre, np.clip(cells.z, *ends.T)))
         probability, cutoffs = mixture.judge(nearest / (sd * mixture.side(nearest)), sd)
+        at_bound = np.where(nearest < 0, rows.y <= support.floor, rows.y >= support.ceiling)
+        probability = np.maximum(probability, at_bound * mixture.dropped(nearest / sd))
         probability *= np.abs(nearest) > self.least
         probability[support.beyond(rows.y, stated=True)] = 1
         reach = np.maximum(np.abs(cutoffs * mixture.side(cutoffs)) * sd[:, None], self.least)
-        lower, upper = (self._limit(side, ends[:, side], reach[:, side]) for side in (0, 1))
+        lower, upper = (self._limit(side, ends[:, side], sd, reach[:, side]) for side in (0, 1))
         scores = own / (sd * mixture.side(own))
         return Verdict(
             scores, probability, lower, upper, np.abs(scores) * np.minimum(sd / self.least, 1)
@@ -194,13 +196,15 @@ class Judge:
     def _noise(self, rows: Readings) -> tuple[Array, Array]:
         return self.noise(rows.x, self.warp(rows.expected), rows.weight)
 
-    def _limit(self, side: int, centre: Array, reach: Array) -> Array:
+    def _limit(self, side: int, centre: Array, sd: Array, reach: Array) -> Array:
         """Returns the value past which a target is flagged: below for `side` 0, and above for 1."""
         support, sign = self.support, 2 * side - 1
         limit = sign * self.warp.inverse(centre + sign * reach) + support.step / 2
         if np.isfinite(bound := (support.floor, support.ceiling)[side]):
             at_bound = Cells.of(np.full(len(centre), bound), support, self.warp).offsets(centre)
             limit = np.where(np.abs(at_bound) <= reach, np.maximum(limit, sign * bound), limit)
+            dropped = (self.mixture.dropped(at_bound / sd) > 0.5) & (sign * at_bound > self.least)
+            limit = np.where(dropped, np.minimum(limit, np.nextafter(sign * bound, -np.inf)), limit)
             limit = np.minimum(limit, sign * bound) if support.stated[side] else limit
         # Where the noise is centred past the other bound, a reading at that bound is still right.
         return np.asarray(sign * np.maximum(limit, sign * (support.ceiling, support.floor)[side]))

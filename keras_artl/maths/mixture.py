@@ -32,6 +32,7 @@ class Mixture:
         lumps: Below and above: a share of further mistakes, and the mean and the sd of the
             logarithm of their scores. They hold mistakes that are many and close.
         unit: The σ at which the lumps have those scores. Their sizes do not follow the noise.
+        dropouts: The share of rows that are mistakes lying right at the floor, and at the ceiling.
     """
 
     tail: float
@@ -39,6 +40,7 @@ class Mixture:
     strays: float
     lumps: Array
     unit: float = 1.0
+    dropouts: tuple[float, float] = (0.0, 0.0)
 
     def at(self, sd: float) -> "Mixture":
         """Returns the same law, with its lumps in scores of another σ."""
@@ -79,7 +81,13 @@ class Mixture:
         bells = np.where(open_ended, 1, bells)
         lumps = share * bells * np.stack([scores < 0, scores > 0])
         strays = np.full((1, len(sizes)), self.strays / (2 * np.log(FARTHEST / _NEAREST)))
-        return np.asarray(np.concatenate([strays, lumps]) / sizes / (1 + (_NEAREST / sizes) ** 8))
+        return np.asarray(np.concatenate([strays, lumps]) / sizes * _far_enough(sizes))
+
+    def dropped(self, u: Array) -> Array:
+        """Returns the probability of a mistake for a reading at a bound that is `u` away."""
+        below, sizes = self.cdf(u), np.maximum(np.abs(u) / self.side(u), 1e-3)
+        wrong = np.where(u < 0, *self.dropouts) * _far_enough(sizes)
+        return np.asarray(wrong / (wrong + self.clean * np.minimum(below, 1 - below) + 1e-300))
 
     @property
     def clean(self) -> float:
@@ -123,6 +131,10 @@ class Mixture:
                 probability[own] = np.interp(np.abs(scores[own]), _SIZES, curve)
                 cutoffs[rows, n] = np.interp(0.5, curve, sizes)
         return probability, cutoffs
+
+
+def _far_enough(sizes: Array) -> Array:
+    return np.asarray(1 / (1 + (_NEAREST / sizes) ** 8))
 
 
 @functools.cache

@@ -43,7 +43,7 @@ _RECORDS: dict[str, tuple[type, str]] = {
     "targets": (TargetScale, "centre scale warp bounds emphasis"),
     "warp": (Warp, "origin knee power low high"),
     "support": (Support, "step offset floor ceiling stated piled"),
-    "mixture": (Mixture, "tail skew strays lumps unit"),
+    "mixture": (Mixture, "tail skew strays lumps unit dropouts"),
     "selection": (Selection, "blocks keeps candidates rows folds targets"),
     "blocks": (Block, "family order power strengths width"),
     "candidates": (Candidate, "family order power strength decay error share refined"),

@@ -84,6 +84,7 @@ def _judge(old: dict[str, Any], centre: float, scale: float) -> dict[str, Any]:
         | {"covariates": covariates, "knots": knots, "slopes": slopes, "shifts": np.zeros(7)},
         "mixture": {
             "unit": 1.0,
+            "dropouts": [0.0, 0.0],
             "tail": 15.0,
             "skew": 0.0,
             "strays": 0.01,
