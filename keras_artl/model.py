@@ -271,7 +271,7 @@ class ARTLModel(keras.Model):
             mine, regularisers = compiled(members.on_batch)(replicas.share(data.x))
             # HOVR: k nested tapes at the uniform points.
             variation = compiled(members.variation)(points)
-            penalty = tf.reduce_sum(result.strengths * variation) + regularisers
+            penalty = tf.reduce_sum(result.strengths * variation) + regularisers + members.restraint()
         predictions = replicas.gather(mine, axis=1)
         residuals = result.targets.link().residuals(data.y, predictions)
         residuals = step.by_row(tf.where(data.counted, residuals, 0.0))

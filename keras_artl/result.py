@@ -90,7 +90,8 @@ class FitResult:
         """What decides the network's variables."""
         blocks = [[b.family, b.width, len(b.strengths)] for b in self.selection.blocks]
         decays = bool(self.selection.candidates)
-        return Form(list(self.encoder.shape), len(self.output_names), blocks, decays)
+        shape, levels = list(self.encoder.shape), list(self.encoder.levels)
+        return Form(shape, len(self.output_names), blocks, decays, levels)
 
     @property
     def judges(self) -> list[Judge]:
@@ -186,7 +187,8 @@ class FitResult:
         expected = self.targets.decode(tf.cast(tf.reduce_mean(self.members.at(x), 0), tf.float64))
         served = [self.targets.bounded(expected)]
         if multiples is not None and self.calibration is not None:
-            served += self.calibration.intervals(x, expected, multiples)
+            doubts = self.targets.doubts(self.encoder, raw, expected)
+            served += self.calibration.intervals(self.encoder.table(x), expected, doubts, multiples)
         return served
 
     def predict(

@@ -11,16 +11,25 @@ from numpy.typing import ArrayLike
 
 from keras_artl.arrays import Array
 from keras_artl.data.fields import Field, with_levels
+from keras_artl.data.reach import Reach
 from keras_artl.data.source import Source
 from keras_artl.limits import MAX_FEATURES
 from keras_artl.maths import robust
 from keras_artl.maths.variation import Domain, Sampler
+from keras_artl.settings import Settings
 
 _CHUNK_VALUES = 1 << 19
-_FARTHEST = 1e6
+# In spans of a channel: `Reach.room`. A date's trend holds its last level.
+# In raw units or a stated domain, the limit only keeps float32 finite.
+_ROOM, _DATE_ROOM, _FREE_ROOM = 3.0, 1e-6, 1e6
+# A row is unfamiliar from this many spans on. New rows often lie a little past the extremes.
+_BEYOND = 0.05
+_MOST_SHOWN = 64
 
 
 class _Channel(NamedTuple):
+    """In x's units. `below` and `above` give the gap to the far values, their span and count."""
+
     centre: float
     scale: float
     floor: float
@@ -28,20 +37,23 @@ class _Channel(NamedTuple):
     lowest: float
     highest: float
     continuous: bool
-    gaps: bool
+    marked: bool
+    below: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    above: tuple[float, float, float] = (0.0, 0.0, 0.0)
     bend: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
 
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
-    """Scales numbers, unfolds dates, marks missing values and one-hot encodes categories.
+    """Scales numbers, unfolds dates, marks missing values and numbers the categories.
 
     The network receives, in order: the numeric channels, a log-like copy of each skewed one if
-    asked for, a 0/1 marker for each that had missing values, and the categories. Training rows are
-    held packed, with one code a category, and unpacked a batch at a time.
+    asked for, a marker for each that had missing or far values, and the categories. Training rows
+    are held packed, with one code a category. Unless the network takes those `codes`, they are
+    one-hot encoded a batch at a time.
 
     The arrays have one entry a numeric channel. Values outside `floor` and `ceiling` count as
-    missing, and are replaced by `fill`. `lower` and `upper` span the training values.
+    missing, and are replaced by `fill`.
     """
 
     fields: list[Field]
@@ -50,38 +62,48 @@ class Encoder:
     floor: Array
     ceiling: Array
     fill: Array
-    lower: Array
-    upper: Array
+    reach: Reach
     continuous: Array
     marked: Array
     bent: Array
     bends: Array
+    codes: bool = False
 
     @classmethod
-    def fit(cls, source: Source, standardize: bool, bend: bool) -> "Encoder":
+    def fit(cls, source: Source, settings: Settings, bend: bool) -> "Encoder":
         """Measures the used rows. With `bend`, skewed channels get a log-like copy."""
-        values, used = source.values, source.used
+        values, used, standardize = source.values, source.used, settings.standardize
         fields = [with_levels(*pair, used) for pair in zip(source.fields, values, strict=True)]
         _check_width(sum(len(f.levels) or math.prod(f.shape) for f in fields))
         channels = [_measure(c, standardize, bend) for c in _channels(fields, values, used)]
-        table = np.array([(*c[:-1], *c.bend) for c in channels], np.float64).reshape(-1, 12).T
-        centre, scale, floor, ceiling, lowest, highest, continuous, gaps = table[:8]
+        table = np.array([tf.nest.flatten(c) for c in channels], np.float64).reshape(-1, 18).T
+        centre, scale, floor, ceiling, lowest, highest, continuous, marked = table[:8]
+        gaps, groups, company = table[8:14].reshape(2, 3, -1).swapaxes(0, 1)
         lower, upper = (lowest - centre) / scale, (highest - centre) / scale
+        free = settings.domain is not None or not standardize
+        room = np.where(_trends(fields), _DATE_ROOM, _FREE_ROOM if free else _ROOM)
+        reach = Reach(lower, upper, gaps / scale, groups / scale, company, room)
         fill = np.zeros_like(lower) if standardize else (lower + upper) / 2
         bent = np.flatnonzero(table[-1])
-        limits = (floor, ceiling, fill, lower, upper, continuous > 0)
-        return cls(fields, centre, scale, *limits, np.flatnonzero(gaps), bent, table[8:, bent])
+        limits = (floor, ceiling, fill, reach, continuous > 0)
+        return cls(fields, centre, scale, *limits, np.flatnonzero(marked), bent, table[14:, bent])
 
     def without_markers(self) -> "Encoder":
         """Returns an encoder that puts missing values below the range, and adds no features."""
-        fill = self.fill.copy()
-        fill[self.marked] = (self.lower - np.maximum((self.upper - self.lower) / 4, 1))[self.marked]
+        fill, lower, upper = self.fill.copy(), self.reach.lower, self.reach.upper
+        fill[self.marked] = (lower - np.maximum((upper - lower) / 4, 1))[self.marked]
         return replace(self, fill=fill, marked=self.marked[:0])
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one row as the network receives it."""
-        return (*self.fields[0].shape[:-1], self._numeric + sum(len(f.levels) for f in self.fields))
+        levels = len(self._categories) if self.codes else sum(len(f.levels) for f in self.fields)
+        return (*self.fields[0].shape[:-1], self.numeric + levels)
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        """How many levels each code that the network receives has, beside one for the unseen."""
+        return tuple(len(f.levels) for f in self._categories if self.codes)
 
     @property
     def chunk(self) -> int:
@@ -89,12 +111,22 @@ class Encoder:
         return int(np.clip(_CHUNK_VALUES // math.prod(self.shape), 32, 4096))
 
     @property
-    def _numeric(self) -> int:
+    def numeric(self) -> int:
+        """How many features come before the categories."""
         return len(self.centre) + len(self.bent) + len(self.marked)
 
     @property
+    def drifts(self) -> Array:
+        """Which channels are the trend of a date."""
+        return _trends(self.fields)
+
+    @property
+    def _categories(self) -> list[Field]:
+        return [f for f in self.fields if f.kind == "category"]
+
+    @property
     def names(self) -> list[str]:
-        """What each entry of the last axis holds."""
+        """The features, with one for each level of a category."""
         numeric = []
         for f in self.fields:
             if f.kind == "array":
@@ -116,7 +148,7 @@ class Encoder:
 
     def domain(self, corners: Sequence[ArrayLike] | None = None) -> Domain:
         """Returns Ω: the box around the training rows, or that of `corners`, in x's units."""
-        lower, upper = self.lower, self.upper
+        lower, upper = self.reach.lower, self.reach.upper
         if corners is not None:
             if any(f.kind in ("category", "date") for f in self.fields):
                 raise ValueError("`domain` needs numeric features, without categories or dates.")
@@ -166,38 +198,76 @@ class Encoder:
         """Returns scaled channels, markers and category codes."""
         parts = []
         if len(self.centre):
-            numbers = _numbers(self.fields, raw)
-            present = (numbers >= self.floor) & (numbers <= self.ceiling)
-            # Centre in float64: a timestamp loses its seconds in float32.
-            scaled = tf.where(present, (numbers - self.centre) / self.scale, self.fill)
-            bounded = tf.clip_by_value(scaled, self.lower - _FARTHEST, self.upper + _FARTHEST)
-            parts.append(tf.cast(bounded, tf.float32))
+            scaled, present = self._scaled(raw)
+            near, crossed = self.reach(scaled)
+            parts.append(tf.where(present, near, self.fill))
             if len(self.bent):
-                parts.append(tf.cast(self._bend(bounded), tf.float32))
+                parts.append(self._bend(parts[0]))
             if len(self.marked):
-                parts.append(tf.cast(~tf.gather(present, self.marked, axis=-1), tf.float32))
-        for f, text in zip(self.fields, raw, strict=True):
-            if f.kind == "category":
-                # The levels come first, so they keep their numbers and unseen text gets others.
-                codes = tf.unique(tf.concat([tf.constant(f.levels, tf.string), text], 0)).idx
-                parts.append(tf.cast(codes[len(f.levels) :, None], tf.float32))
-        return tf.concat(parts, -1)
+                marks = tf.where(present, crossed, tf.ones((), tf.float64))
+                parts.append(tf.gather(marks, self.marked, axis=-1))
+        parts += [codes[:, None] for codes in self._codes(raw)]
+        return tf.concat([tf.cast(part, tf.float32) for part in parts], -1)
 
     def unpack(self, packed: tf.Tensor) -> tf.Tensor:
-        """One-hot encodes the categories. An unseen one becomes the mix seen in training."""
-        categories = [f for f in self.fields if f.kind == "category"]
-        if not categories:
+        """Returns what the network receives. An unseen category is the mix seen in training."""
+        if self.codes or not self._categories:
             return packed
-        parts = [packed[:, : self._numeric]]
-        for column, f in enumerate(categories, self._numeric):
+        parts = [packed[:, : self.numeric]]
+        for column, f in enumerate(self._categories, self.numeric):
             codes = tf.cast(packed[:, column], tf.int32)
             seen = codes[:, None] < len(f.levels)
             parts.append(tf.where(seen, tf.one_hot(codes, len(f.levels)), tf.constant(f.shares)))
         return tf.concat(parts, -1)
 
+    def table(self, x: tf.Tensor) -> tf.Tensor:
+        """Flattens what the network receives, with markers of the commonest levels for any codes."""
+        x = tf.reshape(x, [-1, math.prod(self.shape)])
+        if not self.levels:
+            return x
+        columns = np.repeat(np.arange(len(self.levels)), self.levels)
+        codes = np.concatenate([np.arange(count, dtype=np.float32) for count in self.levels])
+        shares = np.concatenate([f.shares for f in self._categories])
+        shown = np.argsort(-shares * (1 - shares), kind="stable")[:_MOST_SHOWN]
+        held = tf.gather(x, self.numeric + columns[shown], axis=1) == codes[shown]
+        return tf.concat([x[:, : self.numeric], tf.cast(held, tf.float32)], 1)
+
+    def novelty(self, raw: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Returns each channel's `Reach.distances` and gaps, and the rows that held each level."""
+        distances = missing = none = tf.zeros([tf.shape(raw[0])[0], 0], tf.float64)
+        if len(self.centre):
+            scaled, present = self._scaled(raw)
+            inner = list(range(1, len(self.shape)))
+            distances = tf.reduce_mean(self.reach.distances(scaled), inner)
+            missing = tf.reduce_mean(tf.cast(~present, tf.float64), inner)
+        pairs = zip(self._categories, self._codes(raw), strict=True)
+        counts = [tf.gather(np.append(f.shares, 0) * f.rows, codes)[:, None] for f, codes in pairs]
+        return distances, missing, tf.concat([none, *counts], 1)
+
+    def unfamiliar(self, raw: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Says which rows lie beyond the training rows, or hold a level or a gap that none did."""
+        distances, missing, counts = self.novelty(raw)
+        expected = np.isin(np.arange(len(self.centre)), self.marked) | (self.fill < self.reach.lower)
+        strange = [distances > _BEYOND, (missing > 0) & ~(expected | (self.floor > self.ceiling))]
+        return tf.reduce_any(tf.concat([*strange, counts == 0], 1), 1)
+
     def __call__(self, raw: Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns what the network receives."""
         return self.unpack(self.pack(raw))
+
+    def _scaled(self, raw: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the channels, with any value of the main range in a gap, and which are present."""
+        numbers = _numbers(self.fields, raw)
+        present = (numbers >= self.floor) & (numbers <= self.ceiling)
+        # Centre in float64: a timestamp loses its seconds in float32.
+        return tf.where(present, (numbers - self.centre) / self.scale, self.reach.lower), present
+
+    def _codes(self, raw: Sequence[tf.Tensor]) -> Iterator[tf.Tensor]:
+        for f, text in zip(self.fields, raw, strict=True):
+            if f.kind == "category":
+                # The levels come first, so they keep their numbers and unseen text gets others.
+                codes = tf.unique(tf.concat([tf.constant(f.levels, tf.string), text], 0)).idx
+                yield tf.minimum(codes[len(f.levels) :], len(f.levels))
 
     def _bend(self, scaled: tf.Tensor) -> tf.Tensor:
         origin, knee, centre, scale = self.bends
@@ -209,6 +279,12 @@ class Encoder:
 def _dtype(f: Field) -> tf.DType:
     # Booleans too are numbers here, since they may be missing.
     return tf.string if f.kind == "category" else tf.float64
+
+
+def _trends(fields: list[Field]) -> Array:
+    numeric = (f for f in fields if f.kind != "category")
+    each = [[f.kind == "date"] * (f.shape or [1])[-1] + [False] * 2 * len(f.cycles) for f in numeric]
+    return np.array([trend for own in each for trend in own], bool)
 
 
 def _numbers(fields: list[Field], raw: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -237,22 +313,24 @@ def _channels(fields: list[Field], values: list[Array], used: Array) -> Iterator
 def _measure(channel: Array, standardize: bool, bend: bool) -> _Channel:
     ordered = np.sort(channel.astype(np.float64, order="C"), axis=None)
     present = ordered[: np.searchsorted(ordered, np.nan)]
-    floor, ceiling = robust.fences(present)
-    good = present[np.searchsorted(present, floor) : np.searchsorted(present, ceiling, "right")]
+    low, high = robust.fences(present)
+    first, end = np.searchsorted(present, low), np.searchsorted(present, high, "right")
+    main, floor, ceiling = present[first:end], -np.inf, np.inf
     # Nothing is learned about an empty or constant channel, so new values in it count as missing.
-    if len(good) == 0:
+    if len(main) == 0:
         return _Channel(0.0, 1.0, np.inf, -np.inf, 0.0, 0.0, False, False)
-    lowest, highest, gaps = good[0], good[-1], len(good) < len(ordered)
-    continuous = np.searchsorted(good, lowest, "right") < np.searchsorted(good, highest)
-    centre, scale = 0.0, 1.0
-    if standardize:
-        centre, scale = robust.feature_centre_and_scale(good)
-    if lowest == highest and not gaps:
+    lowest, highest, marked = main[0], main[-1], len(main) < len(ordered)
+    continuous = np.searchsorted(main, lowest, "right") < np.searchsorted(main, highest)
+    centre, scale = robust.feature_centre_and_scale(main) if standardize else (0.0, 1.0)
+    if lowest == highest and not marked:
         floor = ceiling = lowest
-    measured = _Channel(centre, scale, floor, ceiling, lowest, highest, bool(continuous), gaps)
+    outward = (lowest - present[:first][::-1], present[end:] - highest)
+    below, above = ((o[0], o[-1] - o[0], len(o)) if len(o) else (0.0, 0.0, 0.0) for o in outward)
+    ranges = (centre, scale, floor, ceiling, lowest, highest)
+    measured = _Channel(*ranges, bool(continuous), marked, below, above)
     if not (bend and standardize and continuous):
         return measured
-    sample = good[np.linspace(0, len(good) - 1, min(len(good), 5000)).astype(int)]
+    sample = main[np.linspace(0, len(main) - 1, min(len(main), 5000)).astype(int)]
     return measured._replace(bend=robust.straightening_log((sample - centre) / scale))
 
 

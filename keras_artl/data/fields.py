@@ -26,6 +26,7 @@ class Field:
     levels: list[str] = field(default_factory=list)
     shares: list[float] = field(default_factory=list)
     cycles: dict[str, float] = field(default_factory=dict)
+    rows: int = 0  # How many training rows the `shares` are of.
 
 
 def infer(data: Array | Table) -> list[Field]:
@@ -45,7 +46,7 @@ def with_levels(f: Field, values: Array, used: Array) -> Field:
         return f
     counts = {text: n for text, n in sorted(Counter(values[used].tolist()).items()) if n > 1}
     total = sum(counts.values())
-    return replace(f, levels=list(counts), shares=[n / total for n in counts.values()])
+    return replace(f, levels=list(counts), shares=[n / total for n in counts.values()], rows=total)
 
 
 def match(fields: list[Field], data: Array | Table) -> list[Array]:

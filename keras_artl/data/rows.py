@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_artl.arrays import Array, Nest
+from keras_artl.data.doubt import Doubt
 from keras_artl.data.features import Encoder
 from keras_artl.data.source import Source
 from keras_artl.data.targets import TargetScale
@@ -53,8 +54,19 @@ class Rows:
 
     @property
     def x(self) -> Array:
-        """What the network receives. Ask it of a sample: categories make it wide."""
+        """What the network receives. Ask it of a sample: categories can make it wide."""
         return np.asarray(self.encoder.unpack(self.packed))
+
+    @property
+    def raw(self) -> list[tf.Tensor]:
+        """What the encoder receives."""
+        return self.encoder.tensors(self.source.values, slice(None))
+
+    def doubting(self, trusted: Array) -> "Rows":
+        """Returns the rows with the `Doubt` that their `trusted` targets give."""
+        z = self.y * self.targets.scale
+        doubt = Doubt.fit(self.encoder, self.packed.numpy(), z, trusted)
+        return replace(self, targets=replace(self.targets, doubt=doubt))
 
     @property
     def y(self) -> Array:

@@ -1,5 +1,6 @@
 """Moves targets between the user's units and the network's."""
 
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_artl.arrays import Array
+from keras_artl.data.doubt import Doubt
+from keras_artl.data.features import Encoder
 from keras_artl.data.source import Source
 from keras_artl.data.support import Support
 from keras_artl.maths import robust
@@ -55,6 +58,7 @@ class TargetScale:
         bounds: The floors and the ceilings of the predictions, in y's units; or `None`.
         emphasis: Each output's weight in the data term. They share λ, which would else flatten an
             exact output as much as a noisy one needs.
+        doubt: About rows unlike the training rows, once that is measured.
     """
 
     centre: Array
@@ -62,6 +66,7 @@ class TargetScale:
     warp: Warp | None = None
     bounds: Array | None = None
     emphasis: Array | float = 1.0
+    doubt: Doubt | None = None
 
     @classmethod
     def of(cls, source: Source, standardize: bool, warp: Warp | None = None) -> "TargetScale":
@@ -99,13 +104,24 @@ class TargetScale:
         """Returns the network's units for each of y's, at y."""
         return np.asarray((self.warp.slope(y) if self.warp else 1) / self.scale)
 
-    def link(self, general: bool = False) -> Link:
-        """Returns what a training step needs. A `general` one has ends, so one trace serves all."""
-        bounds = self.bounds
-        if bounds is None and general:
-            bounds = np.outer([-np.inf, np.inf], self.scale)
-        ends = () if bounds is None else self.encode(np.clip(bounds, -1e290, 1e290))
+    def doubts(self, encoder: Encoder, raw: Sequence[tf.Tensor], expected: tf.Tensor) -> tf.Tensor:
+        """Returns the sd that unfamiliar features add to each `expected` value, in y's units."""
+        if self.doubt is None:
+            return tf.zeros_like(expected)
+        return self.doubt.sd(encoder, raw) / (self.warp.slope(expected) if self.warp else 1.0)
+
+    def link(self) -> Link:
+        """Returns what a training step needs."""
+        ends = () if self.bounds is None else self.encode(np.clip(self.bounds, -1e290, 1e290))
         curve = (self.centre, self.scale, *astuple(self.warp)) if self.warp else ()
         return Link(
             tuple(tf.constant(end, tf.float32) for end in ends), tuple(map(tf.constant, curve))
         )
+
+    def general_link(self, curved: bool) -> Link:
+        """Returns a link that has ends, and a curve if `curved`, so that one trace serves all."""
+        ones = np.ones(len(self.scale))
+        bounds = np.outer([-np.inf, np.inf], ones) if self.bounds is None else self.bounds
+        ends, curve = replace(self, bounds=bounds).link()
+        straight = np.outer([0, 1, 0, 1, 1, -np.inf, np.inf], ones)
+        return Link(ends, curve or tuple(map(tf.constant, straight if curved else ())))

@@ -55,10 +55,15 @@ class Calibration:
             within.append(counts[last])
         return Calibration(self.judges, bounds, within)
 
-    def intervals(self, x: tf.Tensor, expected: tf.Tensor, multiples: tf.Tensor) -> list[tf.Tensor]:
+    def intervals(
+        self, x: tf.Tensor, expected: tf.Tensor, doubts: tf.Tensor, multiples: tf.Tensor
+    ) -> list[tf.Tensor]:
         """Returns the lower and the upper ends, at a score for each output, in y's units."""
-        table = tf.cast(tf.reshape(x, [-1, x.shape[1:].num_elements()]), tf.float64)
-        ends = [j.interval(table, expected[:, k], multiples[k]) for k, j in enumerate(self.judges)]
+        table = tf.cast(x, tf.float64)
+        ends = [
+            judge.interval(table, expected[:, k], doubts[:, k], multiples[k])
+            for k, judge in enumerate(self.judges)
+        ]
         return [tf.stack(side, 1) for side in zip(*ends, strict=True)]
 
     def multiples(self, coverage: float, strict: bool = True) -> Array:

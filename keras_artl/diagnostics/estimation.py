@@ -133,7 +133,7 @@ class _Fit:
         self.level, self.cells = warp(rows.expected), Cells.of(rows.y, support, warp)
         *_, self.z, self.low, self.high = self.cells
         self.wrong = support.beyond(rows.y, stated=True)
-        self.residuals = self.z - self.level
+        self.residuals, self.doubt = self.z - self.level, rows.doubt * warp.slope(rows.expected)
         # Where the start measures the noise: an exact zero in a pile says nothing about it.
         inside = np.isfinite(self.high - self.low)
         self.free = inside if inside.sum() >= 5 else np.ones(len(inside), bool)
@@ -234,9 +234,10 @@ class _Fit:
         )
 
     def _noise(self, state: _State) -> tuple[Array, Array]:
-        """Returns what `Noise` will: each row's centre and σ."""
+        """Returns what the judge will: each row's centre, and its σ with the doubt."""
         sd, shifts = np.exp(self._design(state.chosen) @ state.gamma), state.shifts
-        return self.level + shifts[0] + shifts[1] * sd + self.ramps[:, LEVEL] @ shifts[2:], sd
+        centre = self.level + shifts[0] + shifts[1] * sd + self.ramps[:, LEVEL] @ shifts[2:]
+        return centre, np.hypot(sd, self.doubt)
 
     def _maximise(self, state: _State, clean: Array, grow: bool) -> _State:
         """Takes a step of Fisher scoring for σ, the centre and the skew, on the `clean` rows."""
@@ -245,11 +246,13 @@ class _Fit:
         exact, tail = self.cells.exact(mixture, centre, sd), mixture.tail
         firm = (tail + 1) / (tail * mixture.side(exact) ** 2 + exact**2)
         excess = np.minimum((firm * exact**2).mean(1) + (self.resolution / sd) ** 2 - 1, 8)
-        if grow and (new := self._next_covariate(chosen, clean, excess)) is not None:
+        # A row says the less about the noise, the more of its variance is doubt.
+        own = np.maximum(1 - (self.doubt / sd) ** 2, 0)
+        if grow and (new := self._next_covariate(chosen, clean * own, excess)) is not None:
             chosen, gamma = [*chosen, new], np.r_[gamma, np.zeros(len(_KNOTS) - 1)]
         design, prior = self._design(chosen), np.r_[1e-9, np.full(len(gamma) - 1, _SLOPE_PRIOR)]
-        information = 2 * tail / (tail + 3) * (design.T * clean) @ design + np.diag(prior)
-        change = np.linalg.solve(information, design.T @ (clean * excess) - prior * gamma)
+        information = 2 * tail / (tail + 3) * (design.T * clean * own) @ design + np.diag(prior)
+        change = np.linalg.solve(information, design.T @ (clean * own * excess) - prior * gamma)
         gamma = gamma + change / max(1, np.abs(design @ change).max() / 1.5)
 
         weights, new_sd = firm * (clean / sd**2)[:, None], np.exp(design @ gamma)

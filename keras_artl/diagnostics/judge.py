@@ -22,17 +22,21 @@ NARROW, _WITHIN = 0.25, (np.arange(6) + 0.5) / 6
 
 
 class Readings(NamedTuple):
-    """One output's rows: a table of features, targets in y's units, and log `sample_weight`."""
+    """One output's rows: a table of features, targets in y's units, and log `sample_weight`.
+
+    `doubt` is the sd that the model's ignorance adds to the noise, in y's units too.
+    """
 
     x: Array
     y: Array
     expected: Array
     weight: Array | None = None
+    doubt: Array | float = 0.0
 
     def take(self, rows: Array) -> "Readings":
         """Returns some of the rows."""
-        weight = None if self.weight is None else self.weight[rows]
-        return Readings(self.x[rows], self.y[rows], self.expected[rows], weight)
+        parts: list[Any] = [part[rows] if isinstance(part, np.ndarray) else part for part in self]
+        return Readings(*parts)
 
 
 class Verdict(NamedTuple):
@@ -143,9 +147,9 @@ class Judge:
         one = exact[np.arange(len(exact)), np.arange(len(exact)) % len(_WITHIN)]
         return np.asarray(np.abs(one) / self.mixture.side(one))
 
-    def interval(self, x: Any, expected: Any, score: Any) -> list[Any]:
+    def interval(self, x: Any, expected: Any, doubt: Any, score: Any) -> list[Any]:
         """Returns the clean readings at ±`score`. It takes float64 arrays or tensors."""
-        (centre, sd), skew = self.noise(x, self.warp(expected)), self.mixture.skew
+        (centre, sd), skew = self._noise(Readings(x, x, expected, None, doubt)), self.mixture.skew
         return [self._reading(centre + sd * score * s * math.exp(s * skew)) for s in (-1, 1)]
 
     def sd(self, rows: Readings) -> Array:
@@ -194,7 +198,8 @@ class Judge:
         return clip(y, support.floor, support.ceiling)
 
     def _noise(self, rows: Readings) -> tuple[Array, Array]:
-        return self.noise(rows.x, self.warp(rows.expected), rows.weight)
+        centre, sd = self.noise(rows.x, self.warp(rows.expected), rows.weight)
+        return centre, (sd**2 + (rows.doubt * self.warp.slope(rows.expected)) ** 2) ** 0.5
 
     def _limit(self, side: int, centre: Array, sd: Array, reach: Array) -> Array:
         """Returns the value past which a target is flagged: below for `side` 0, and above for 1."""

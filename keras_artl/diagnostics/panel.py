@@ -1,9 +1,9 @@
 """A judge for each output: fitting them to rows, and their joint report."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
+import tensorflow as tf
 
 from keras_artl.arrays import Array, in_chunks
 from keras_artl.data.rows import Rows
@@ -16,10 +16,11 @@ from keras_artl.settings import Settings
 
 def readings(rows: Rows, expected: Array) -> list[tuple[Readings, Array]]:
     """Returns what a judge needs of each output, and which of its targets count."""
-    source, x = rows.source, rows.x.reshape(len(expected), math.prod(rows.encoder.shape))
+    source, x = rows.source, np.asarray(rows.encoder.table(rows.encoder.unpack(rows.packed)))
     weight = None if source.sample_weight is None else np.log(source.sample_weight + 1e-300)
-    outputs = zip(source.y.T, source.counted.T, expected.T, strict=True)
-    return [(Readings(x, np.where(c, y, np.nan), own, weight), c) for y, c, own in outputs]
+    doubts = np.asarray(rows.targets.doubts(rows.encoder, rows.raw, tf.constant(expected)))
+    outputs = zip(source.y.T, source.counted.T, expected.T, doubts.T, strict=True)
+    return [(Readings(x, np.where(c, y, np.nan), own, weight, d), c) for y, c, own, d in outputs]
 
 
 def fit(rows: Rows, expected: Array, settings: Settings) -> list[Judge]:
@@ -64,15 +65,17 @@ def report(
     """
 
     def verdicts(chunk: slice) -> list[Array]:
-        outputs = zip(judges, readings(rows.take(chunk), expected[chunk]), strict=True)
+        some = rows.take(chunk)
+        outputs = zip(judges, readings(some, expected[chunk]), strict=True)
         found = [
             judge.verdict(own, None if leeway is None else leeway[chunk, output])
             for output, (judge, (own, _)) in enumerate(outputs)
         ]
-        return [np.stack(part, axis=1) for part in zip(*found, strict=True)]
+        tables = [np.stack(part, axis=1) for part in zip(*found, strict=True)]
+        return [*tables, np.asarray(rows.encoder.unfamiliar(some.raw))]
 
     source, size = rows.source, 20 * rows.encoder.chunk
-    scores, probability, lower, upper, misses = in_chunks(verdicts, len(expected), size)
+    scores, probability, lower, upper, misses, strange = in_chunks(verdicts, len(expected), size)
     runs = stuck_runs(np.where(source.counted, source.y, np.nan))
     stuck = np.stack([Judge.stuck(*pair) for pair in zip(runs.T, misses.T, strict=True)], 1)
     outside = [j.support.beyond(y) for j, y in zip(judges, source.y.T, strict=True)]
@@ -88,6 +91,7 @@ def report(
         np.select(list(conditions.values()), codes, np.int8(0)),
         lower,
         upper,
+        strange,
         source.output_names,
         out_of_sample,
         RowLabels.of(source.index),

@@ -58,6 +58,8 @@ class OutlierReport:
         codes: Each target's place in `REASONS`.
         lower: The value below which each target would be flagged.
         upper: The value above which it would be.
+        unfamiliar: For each row, whether its features lie beyond the training rows, or hold a
+            category that under two of them did, or a gap where they had none.
         output_names: The outputs.
         out_of_sample: Whether `expected` comes from networks that did not see the row.
         labels: The user's index, if the data had one.
@@ -70,6 +72,7 @@ class OutlierReport:
     codes: Array
     lower: Array
     upper: Array
+    unfamiliar: Array
     output_names: list[str]
     out_of_sample: bool
     labels: RowLabels | None
@@ -113,9 +116,9 @@ class OutlierReport:
     def to_frame(self) -> Any:
         """Returns a pandas DataFrame with the user's index.
 
-        Its columns are `observed`, `expected`, `score`, `outlier`, `probability`, `reason`, `lower`
-        and `upper`. With several outputs each has its own, as in `score_y0`, and the middle four
-        also cover the row.
+        Its columns are `observed`, `expected`, `score`, `outlier`, `probability`, `reason`, `lower`,
+        `upper` and `unfamiliar`. With several outputs each has its own of the first eight, as in
+        `score_y0`, and the middle four also cover the row.
         """
         import pandas as pd
 
@@ -131,6 +134,7 @@ class OutlierReport:
         }
         table |= {"score": self.score, "outlier": self.mask}
         table |= {"probability": self.probability, "reason": self.reason}
+        table |= {"unfamiliar": self.unfamiliar}
         return pd.DataFrame(table, index=self.labels and self.labels.to_index())
 
     def __repr__(self) -> str:
@@ -142,6 +146,8 @@ class OutlierReport:
         ]
         if self.missing:
             lines.append(f"{self.missing:,} target(s) were missing, and counted nowhere.")
+        if self.unfamiliar.any():
+            lines.append(f"{self.unfamiliar.sum():,} row(s) are unfamiliar, and judged leniently.")
         if len(self.output_names) > 1:
             counts = zip(self.output_names, self.flags.sum(axis=0), strict=True)
             lines.append("By output: " + ", ".join(f"{name} {count:,}" for name, count in counts))

@@ -1,7 +1,7 @@
 """The built-in networks as a `Learner`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 import numpy as np
@@ -11,32 +11,38 @@ from keras_artl.data.features import Encoder
 from keras_artl.data.rows import Rows
 from keras_artl.data.source import Source
 from keras_artl.families.learner import Form, Learner, Recipe, refuse_unless
-from keras_artl.families.perceptrons import Ensemble, Family, Perceptrons, initial_weights
+from keras_artl.families.perceptrons import Ensemble, Family, Perceptrons, Sizes
+from keras_artl.families.starts import initial_weights
 from keras_artl.families.stacks import Stack
 from keras_artl.selection import WIDTH
 from keras_artl.settings import Settings
 
-# Order, power, log10 of λ over the decay, and the pilot's rungs, for each family.
-_PENALTIES = {
-    "smooth": (2, 2.0, -0.3, (-4.4, -2.2)),
-    "steps": (1, 1.0, 1.5, (-5.2, -4.0)),
-    "waves": (2, 2.0, -1.5, (-5.5, -3.1)),
-}
 _LADDER = np.linspace(-5.5, -1.9, 4)
+_RECIPES = {
+    "smooth": Recipe("smooth", 2, 2.0, _LADDER, (), -0.3),
+    "table": Recipe("table", 1, 1.0, np.array([0.1, 1.1]), (-4.4, -3.2), 0.0, 0.5, True),
+    "steps": Recipe("steps", 1, 1.0, _LADDER, (-5.2, -4.0), 1.5),
+    "waves": Recipe("waves", 2, 2.0, _LADDER, (-5.5, -3.1), -1.5),
+}
+# Rows can show fine detail in this many dimensions. A column of categories splits them like three.
+_DETAILED, _A_CATEGORY = 6, 3
+# Beside categories, a smooth network beats the table's only on data that is nearly exact.
+_EXACT = 0.02
 
 
 @dataclass(frozen=True)
 class BuiltIn(Learner):
-    """Perceptrons of three families, for rows of one shape."""
+    """Perceptrons of four families, for rows of one shape."""
 
     shape: tuple[int, ...] = ()
     outputs: int = 0
+    levels: tuple[int, ...] = ()
     generates = True
     rate = 0.03
 
     def suit(self, source: Source, settings: Settings, _: object) -> tuple[Learner, Encoder]:
-        encoder = Encoder.fit(source, settings.standardize, bend=settings.domain is None)
-        return BuiltIn(encoder.shape, source.y.shape[1]), encoder
+        encoder = replace(Encoder.fit(source, settings, bend=settings.domain is None), codes=True)
+        return BuiltIn(encoder.shape, source.y.shape[1], encoder.levels), encoder
 
     def plain(
         self, settings: Settings, rows: Rows, random: np.random.Generator
@@ -45,25 +51,28 @@ class BuiltIn(Learner):
         return "smooth", 2, self.start("smooth", 1, WIDTH, some.x, some.y, random)
 
     def recipes(self, settings: Settings) -> list[Recipe]:
-        recipes = []
-        for name, (usual, power, offset, pilot) in _PENALTIES.items():
-            order, power = settings.order or usual, settings.power or power
-            offset -= 1.2 * (order - usual)
-            recipes.append(Recipe(name, order, power, _LADDER, pilot, offset))
+        size = math.prod(self.shape) + (_A_CATEGORY - 1) * len(self.levels)
+        recipes = list(_RECIPES.values())[: None if size <= _DETAILED else 2]
+        if self.levels and size > _DETAILED:
+            recipes[0] = recipes[0]._replace(noisiest=_EXACT)
+        for n, usual in enumerate(recipes):
+            order, power = settings.order or usual.order, settings.power or usual.power
+            offset = usual.offset - 1.2 * (order - usual.order)
+            recipes[n] = usual._replace(order=order, power=power, offset=offset)
         return recipes
 
     def stack(self, name: str, size: int, width: int) -> Stack:
-        family = Family.named(name, width)
-        return Perceptrons(family, size, math.prod(self.shape), self.outputs, decays=True)
+        sizes = Sizes(math.prod(self.shape), self.outputs, self.levels)
+        return Perceptrons(Family.named(name, width), size, sizes, decays=True)
 
     def start(
         self, name: str, size: int, width: int, x: Array, y: Array, random: np.random.Generator
     ) -> list[Array]:
-        return initial_weights(Family.named(name, width), size, x, y, random)
+        return initial_weights(Family.named(name, width), size, x, y, self.levels, random)
 
     def assemble(self, form: Form, present: keras.Layer | None) -> tuple[keras.Layer, list[Stack]]:
-        refuse_unless(all(name in _PENALTIES for name, *_ in form.blocks))
-        sizes = (math.prod(form.shape), form.outputs, form.decays)
+        refuse_unless(all(name in _RECIPES for name, *_ in form.blocks))
+        sizes = (Sizes(math.prod(form.shape), form.outputs, tuple(form.levels)), form.decays)
         wanted = [(Family.named(name, width), size, *sizes) for name, width, size in form.blocks]
         if not (isinstance(present, Ensemble) and [b.form for b in present.blocks] == wanted):
             present = Ensemble([Perceptrons(*arguments) for arguments in wanted])

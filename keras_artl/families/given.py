@@ -37,7 +37,7 @@ class Given(Learner):
         self, source: Source, settings: Settings, initial: list[Array] | None
     ) -> tuple[Learner, Encoder]:
         network = self.network
-        encoder = inspection.suited(Encoder.fit(source, settings.standardize, bend=False), network)
+        encoder = inspection.suited(Encoder.fit(source, settings, bend=False), network)
         domain = encoder.domain(settings.domain)
         smooth, quick = inspection.inspect(network, domain, source.y.shape[1], settings)
         if settings.searches:

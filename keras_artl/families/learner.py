@@ -1,8 +1,9 @@
 """The interface through which the rest of the package knows what is being fitted."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import keras
@@ -19,7 +20,13 @@ from keras_artl.settings import Settings
 class Recipe(NamedTuple):
     """A family and a penalty for the search to try, at λ = 10^(rung + offset) along a ladder.
 
-    The `pilot` rungs are few, and only have to fit well enough to show which rows are wrong.
+    The `pilot` rungs are few, and only have to fit well enough to show which rows are wrong. A recipe
+    without any joins after the pilots.
+
+    Attributes:
+        pace: How many times the usual steps its members need.
+        follows_noise: Whether the ladder counts from log10 of the noise's variance over the rows.
+        noisiest: It can win only while the pilots leave less than this share of the variance.
     """
 
     name: str
@@ -28,16 +35,23 @@ class Recipe(NamedTuple):
     ladder: Array
     pilot: Sequence[float]
     offset: float = 0.0
+    pace: float = 1.0
+    follows_noise: bool = False
+    noisiest: float = math.inf
 
 
 @dataclass(frozen=True)
 class Form:
-    """What decides a fit's variables. `blocks` gives each one's family, width and members."""
+    """What decides a fit's variables. `blocks` gives each one's family, width and members.
+
+    `levels` is `Encoder.levels`.
+    """
 
     shape: list[int]
     outputs: int
     blocks: list[list[Any]]
     decays: bool
+    levels: list[int] = field(default_factory=list)
 
 
 class Learner(ABC):

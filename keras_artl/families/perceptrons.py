@@ -1,15 +1,35 @@
-"""The built-in network: small perceptrons of three families, stacked and averaged."""
+"""The built-in network: small perceptrons of four families, stacked and averaged."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_artl.arrays import Array
+_RAMPS_A_FEATURE = 40
+# The vectors of all the levels hold about this many numbers, so that more levels cost no more.
+_LEVEL_WEIGHTS, _RANKS = 6000, (2, 12)
+# Up to this many levels a column, one product is quicker than gathering each row's vectors.
+_FEW_LEVELS = 16
 
-_FREQUENCIES = (1.0, 10.0)
+
+class Sizes(NamedTuple):
+    """The inputs and outputs of a member. The last features are codes, one for each of `levels`."""
+
+    features: int
+    outputs: int
+    levels: tuple[int, ...]
+
+    @property
+    def numeric(self) -> int:
+        """How many features are not codes."""
+        return self.features - len(self.levels)
+
+    @property
+    def rank(self) -> int:
+        """The length of a level's vector."""
+        return int(np.clip(_LEVEL_WEIGHTS // max(sum(self.levels), 1), *_RANKS))
 
 
 @dataclass(frozen=True)
@@ -18,6 +38,8 @@ class Family:
 
     A step is a tanh of one feature, placed at one of its quantiles: it follows jumps, peaks and
     skewed features much as a tree does. A wave is a sine of all features, for fine detail.
+    A ramp is a fixed input that rises between two quantiles of one feature. All the members share
+    the ramps, so there can be many.
     """
 
     name: str
@@ -25,16 +47,22 @@ class Family:
     steps: int
     waves: int
     hidden: list[int]
+    ramps: int = 0
 
     @classmethod
     def named(cls, name: str, width: int) -> "Family":
-        """Returns "smooth", "steps" or "waves" at a given width."""
+        """Returns "table", "smooth", "steps" or "waves" at a given width."""
         half = width // 2
         return {
+            "table": cls(name, 3 * width // 4, 0, 0, [half], ramps=160),
             "smooth": cls(name, width, 0, 0, [width, width]),
             "steps": cls(name, half, 3 * half, 0, [width]),
             "waves": cls(name, half, 0, width, [width]),
         }[name]
+
+    def ramps_for(self, sizes: Sizes) -> int:
+        """Returns how many ramps it has for such inputs."""
+        return min(self.ramps, _RAMPS_A_FEATURE * sizes.numeric)
 
 
 class Perceptrons(keras.Layer):
@@ -45,17 +73,15 @@ class Perceptrons(keras.Layer):
     the discrete ones, which HOVR does not reach.
     """
 
-    def __init__(
-        self, family: Family, size: int, features: int, outputs: int, decays: bool
-    ) -> None:
+    def __init__(self, family: Family, size: int, sizes: Sizes, decays: bool) -> None:
         super().__init__(name=family.name, dtype="float32")
-        self.family, self.size, self.decays = family, size, decays
-        self.form = (family, size, features, outputs, decays)
+        self.family, self.size, self.sizes, self.decays = family, size, sizes, decays
+        self.form = (family, size, sizes, decays)
         self.by_name = {
             name: self.add_weight(
                 (size, *shape), "zeros", name=name, trainable=not name.startswith("fixed")
             )
-            for name, shape in _shapes(family, features, outputs).items()
+            for name, shape in shapes(family, sizes).items()
         }
         self.built = True
 
@@ -64,7 +90,11 @@ class Perceptrons(keras.Layer):
         w = self._read()
         x = points
         if points.shape.rank != 3:
-            x = tf.reshape(points, [points.shape[0], -1, w["linear"].shape[1]])
+            x = tf.reshape(points, [points.shape[0], -1, self.sizes.features])
+        if self.sizes.levels:
+            x, codes = tf.split(x, [self.sizes.numeric, len(self.sizes.levels)], -1)
+        if self.family.ramps:
+            x = _ramped(x, w["fixed_ramps"])
         # Each batched product wakes TensorFlow's thread pool, so there are as few as possible.
         first = [(w["linear"], w["output_bias"]), (w["smooth"], w["smooth_bias"])]
         activations = [_silu]
@@ -79,6 +109,9 @@ class Perceptrons(keras.Layer):
             activations.append(tf.sin)
         kernels, biases = zip(*first, strict=True)
         together = x @ tf.concat(kernels, -1) + tf.concat(biases, -1)
+        if self.sizes.levels:
+            rest = [[0, 0], [0, 0], [0, self.family.steps + self.family.waves]]
+            together += self._looked_up(codes, w) @ tf.pad(w["mix"], rest)
         linear, *sums = tf.split(together, [kernel.shape[-1] for kernel in kernels], -1)
         hidden = tf.concat([f(z) for f, z in zip(activations, sums, strict=True)], -1)
         for depth in range(len(self.family.hidden)):
@@ -86,12 +119,36 @@ class Perceptrons(keras.Layer):
         return linear + hidden @ w["output"]
 
     def on_batch(self, x: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """Runs every member on one batch, and returns the sum of their regularisers too."""
-        return self.at(x[None]), [self._regulariser()] if self.decays else []
+        """Runs every member on one batch."""
+        return self.at(x[None]), []
+
+    def restraint(self) -> list[tf.Tensor]:
+        """Returns the sum of the members' regularisers."""
+        return [self._regulariser()] if self.decays else []
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         """Returns every member's outputs."""
         return self.at(x[None])
+
+    def _looked_up(self, codes: tf.Tensor, w: dict[str, tf.Tensor]) -> tf.Tensor:
+        """Adds up the vectors of a row's levels. An unseen level gets its column's mean."""
+        counts, rank = np.array(self.sizes.levels, np.int32), self.sizes.rank
+        gains, shares = tf.split(w["fixed_levels"][0], 2, -1)
+        table = gains * tf.reshape(tf.transpose(w["levels"], [1, 0, 2]), [-1, self.size * rank])
+        owners = np.repeat(np.arange(len(counts)), counts)
+        means = tf.math.unsorted_segment_sum(shares * table, owners, len(counts))
+        table, firsts = tf.concat([table, means], 0), (counts.cumsum() - counts).astype(np.int32)
+        # The members' points differ in no code.
+        own, unseen = tf.cast(codes[0], tf.int32), sum(counts) + tf.range(len(counts))
+        places = tf.where(own < counts, own + firsts, unseen)
+        if counts.mean() > _FEW_LEVELS:
+            total = tf.reduce_sum(tf.gather(table, places), 1)
+        else:
+            cells = tf.stack([tf.range(tf.shape(own)[0])[:, None] + 0 * own, places], -1)
+            shape = [tf.shape(own)[0], table.shape[0]]
+            total = tf.scatter_nd(cells, tf.ones_like(codes[0]), shape) @ table
+        total = tf.reshape(total - tf.reduce_sum(means, 0), [-1, self.size, rank])
+        return tf.transpose(total, [1, 0, 2])
 
     def _read(self) -> dict[str, tf.Tensor]:
         return {name: tf.convert_to_tensor(variable) for name, variable in self.by_name.items()}
@@ -108,7 +165,11 @@ class Perceptrons(keras.Layer):
         if self.family.waves:
             groups.append(squares("waves") / 100)
         deeper = [squares(f"hidden{depth}") for depth in range(1, len(self.family.hidden))]
-        ridge = tf.concat([first, *deeper, squares("output")], -1)
+        looked_up = [squares("levels"), squares("mix")] if self.sizes.levels else []
+        ridge = tf.concat([first, *deeper, *looked_up, squares("output")], -1)
+        if self.family.ramps and LASSO < 1:
+            ridge = tf.concat([ridge, groups[0]], -1)
+            groups = [groups[0] * LASSO**2]
         terms = tf.concat([tf.sqrt(tf.concat(groups, -1) + 1e-8), ridge / 2], -1)
         return tf.reduce_sum(w["fixed_decay"] * terms)
 
@@ -130,79 +191,44 @@ class Ensemble(keras.Layer):
         return input_shape[0], self.blocks[0].by_name["output"].shape[-1]
 
 
-def initial_weights(
-    family: Family, size: int, x: Array, y: Array, random: np.random.Generator
-) -> list[Array]:
-    """Returns random `Perceptrons.variables`, suited to a sample of the data, that output zero."""
-    x = x.reshape(len(x), -1)
-    features = x.shape[1]
-    # A one-hot column is mostly zero, so count the inputs by their mean square, not their number.
-    reach = np.sqrt(max(np.mean(np.square(x)) * features, 1))
-    w = {name: np.zeros((size, *s)) for name, s in _shapes(family, features, y.shape[1]).items()}
-    w["smooth"] = random.normal(0, 1 / reach, w["smooth"].shape)
-    w["smooth_bias"] = random.normal(0, 0.5, w["smooth_bias"].shape)
-    for name in (f"hidden{depth}" for depth in range(len(family.hidden))):
-        w[name] = random.normal(0, w[name].shape[1] ** -0.5, w[name].shape)
-    if family.waves:
-        frequencies = np.geomspace(*_FREQUENCIES, family.waves)
-        w["waves"] = random.normal(0, 1 / reach, w["waves"].shape) * frequencies
-        w["wave_bias"] = random.uniform(-np.pi, np.pi, w["wave_bias"].shape)
-    if family.steps:
-        _place_steps(w["fixed_axes"], w["fixed_places"], x, y, random)
-    return [w[name].astype(np.float32) for name in sorted(w, key=lambda n: n.startswith("fixed"))]
-
-
-def _place_steps(
-    axes: Array, places: Array, x: Array, y: Array, random: np.random.Generator
-) -> None:
-    """Spreads the steps over the quantiles of the features, each as wide as the data around it."""
-    size, _, count = axes.shape
-    ordered = np.sort(x, axis=0)
-    varied = np.flatnonzero((np.diff(ordered, axis=0) > 0).sum(0) > 1)
-    if len(varied) == 0:
-        return
-    if len(varied) > count // 2:
-        ranks = np.argsort(np.argsort(y, 0), 0) - len(y) / 2
-        centred = x[:, varied] - x[:, varied].mean(0)
-        shapes = np.stack([centred, np.abs(centred)])
-        related = np.abs((shapes - shapes.mean(1, keepdims=True)).transpose(0, 2, 1) @ ranks)
-        varied = varied[np.argsort(-related.max((0, 2)) / centred.std(0))[: count // 2]]
-    units = np.arange(count)
-    feature = varied[units % len(varied)]
-    each = np.bincount(feature)[feature]
-    level = (units // len(varied) + random.random((size, count))) / each
-
-    def quantile(levels: Array) -> Array:
-        return np.asarray(ordered[(np.clip(levels, 0, 1) * (len(x) - 1)).astype(int), feature])
-
-    around = quantile(level + 0.1) - quantile(level - 0.1)
-    around = np.where(around > 0, np.maximum(around, 1e-4), x.std(0)[feature])
-    slope = 3.5 * random.lognormal(0, 0.7, level.shape) / around
-    centre = quantile(level) + random.normal(0, 0.3, level.shape) / slope
-    axes[:, feature, units] = slope
-    places[:, 0] = -slope * centre
-
-
-def _shapes(family: Family, features: int, outputs: int) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {
-        "smooth": (features, family.smooth),
+def shapes(family: Family, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each variable of one member."""
+    features, outputs = sizes.numeric, sizes.outputs
+    inputs = features + family.ramps_for(sizes)
+    own: dict[str, tuple[int, ...]] = {
+        "smooth": (inputs, family.smooth),
         "smooth_bias": (1, family.smooth),
     }
+    if family.ramps:
+        own["fixed_ramps"] = (5, inputs)
+    if sizes.levels:
+        own |= {"levels": (sum(sizes.levels), sizes.rank), "fixed_levels": (sum(sizes.levels), 2)}
+        own["mix"] = (sizes.rank, outputs + family.smooth)
     if family.steps:
-        shapes["fixed_axes"] = (features, family.steps)
-        shapes |= dict.fromkeys(("fixed_places", "step_sharpness", "step_bias"), (1, family.steps))
+        own["fixed_axes"] = (features, family.steps)
+        own |= dict.fromkeys(("fixed_places", "step_sharpness", "step_bias"), (1, family.steps))
     if family.waves:
-        shapes |= {"waves": (features, family.waves), "wave_bias": (1, family.waves)}
-    inputs = family.smooth + family.steps + family.waves
+        own |= {"waves": (features, family.waves), "wave_bias": (1, family.waves)}
+    units = family.smooth + family.steps + family.waves
     for depth, width in enumerate(family.hidden):
-        shapes |= {f"hidden{depth}": (inputs, width), f"hidden{depth}_bias": (1, width)}
-        inputs = width
-    return shapes | {
-        "output": (inputs, outputs),
+        own |= {f"hidden{depth}": (units, width), f"hidden{depth}_bias": (1, width)}
+        units = width
+    return own | {
+        "output": (units, outputs),
         "output_bias": (1, outputs),
-        "linear": (features, outputs),
+        "linear": (inputs, outputs),
         "fixed_decay": (1,),
     }
+
+
+def _ramped(x: tf.Tensor, ramps: tf.Tensor) -> tf.Tensor:
+    """Returns each input as a clipped line in one feature. A feature itself is never clipped."""
+    feature, slope, offset, low, high = tf.unstack(ramps[0])
+    lines = tf.gather(x, tf.cast(feature, tf.int32), axis=-1) * slope + offset
+    return tf.minimum(tf.maximum(lines, low), high)
+
+
+LASSO = 0.0
 
 
 def _silu(x: tf.Tensor) -> tf.Tensor:

@@ -13,25 +13,24 @@ from keras_artl.maths.variation import Points, mean_variation
 
 
 class Stack(Protocol):
-    """`size` networks of one shape. Outputs are shaped (members, rows, outputs)."""
+    """`size` networks of one shape. Outputs are shaped (members, rows, outputs).
 
-    @property
-    def size(self) -> int:
-        """The number of members."""
+    `variables` holds the `trainable_variables`, θ, and then the others.
+    """
 
-    @property
-    def variables(self) -> list[keras.Variable]:
-        """Every variable, trainable or not."""
-
-    @property
-    def trainable_variables(self) -> list[keras.Variable]:
-        """θ."""
+    size: int
+    variables: list[keras.Variable]
+    trainable_variables: list[keras.Variable]
 
     def on_batch(self, x: Nest) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Runs every member on one batch in training mode, and returns its regularisers too."""
 
     def at(self, points: Nest) -> tf.Tensor:
         """Runs each member in inference mode on its own points, or on one set for all."""
+
+    def restraint(self) -> list[tf.Tensor]:
+        """Returns any further regularisers, which need no batch."""
+        return []
 
 
 class Members(NamedTuple):
@@ -51,6 +50,10 @@ class Members(NamedTuple):
         sums = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in tf.nest.flatten(losses)]
         return tf.concat(outputs, 0), tf.add_n(sums or [tf.zeros(())])
 
+    def restraint(self) -> tf.Tensor:
+        """Returns the sum of the regularisers that need no batch."""
+        return tf.add_n([term for s in self.stacks for term in s.restraint()] or [tf.zeros(())])
+
     def variation(self, points: Points) -> tf.Tensor:
         """Returns each member's estimate of C_{k,q}."""
         pairs = zip(self.stacks, self.penalties, strict=True)
@@ -68,23 +71,13 @@ class Members(NamedTuple):
                 variable.assign(value.reshape(variable.shape))
 
 
-class Single:
+class Single(Stack):
     """A user's network as a stack of one, training its own weights."""
 
-    size = 1
-
     def __init__(self, network: keras.Layer) -> None:
-        self.network = network
-
-    @property
-    def variables(self) -> list[keras.Variable]:
-        """Every variable, in the order of `Copies.variables`."""
-        return [*self.network.trainable_variables, *self.network.non_trainable_variables]
-
-    @property
-    def trainable_variables(self) -> list[keras.Variable]:
-        """θ."""
-        return list(self.network.trainable_variables)
+        self.network, self.size = network, 1
+        self.trainable_variables = list(network.trainable_variables)
+        self.variables = [*network.trainable_variables, *network.non_trainable_variables]
 
     def on_batch(self, x: Nest) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Runs the network in training mode, and returns its regularisers too."""
@@ -96,7 +89,7 @@ class Single:
         return tf.expand_dims(as_table(self.network(x, training=False)), 0)
 
 
-class Copies:
+class Copies(Stack):
     """Copies of a user's network with weights of their own. The network itself is not changed."""
 
     def __init__(self, network: keras.Layer, size: int) -> None:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from keras_artl.arrays import Array
+from keras_artl.data.doubt import Doubt
 from keras_artl.data.features import Encoder
 from keras_artl.data.fields import Field
 from keras_artl.data.identity import Identity
+from keras_artl.data.reach import Reach
 from keras_artl.data.support import Support
 from keras_artl.data.targets import TargetScale
 from keras_artl.diagnostics.calibration import Calibration, Evidence
@@ -37,10 +39,12 @@ _RECORDS: dict[str, tuple[type, str]] = {
     ),
     "encoder": (
         Encoder,
-        "fields centre scale floor ceiling fill lower upper continuous marked bent bends",
+        "fields centre scale floor ceiling fill reach continuous marked bent bends codes",
     ),
-    "fields": (Field, "name kind shape levels shares cycles"),
-    "targets": (TargetScale, "centre scale warp bounds emphasis"),
+    "reach": (Reach, "lower upper gaps groups company room"),
+    "fields": (Field, "name kind shape levels shares cycles rows"),
+    "targets": (TargetScale, "centre scale warp bounds emphasis doubt"),
+    "doubt": (Doubt, "beyond missing levels"),
     "warp": (Warp, "origin knee power low high"),
     "support": (Support, "step offset floor ceiling stated piled"),
     "mixture": (Mixture, "tail skew strays lumps unit dropouts"),
@@ -54,8 +58,8 @@ _RECORDS: dict[str, tuple[type, str]] = {
     "noise": (Noise, "covariates knots slopes level shifts"),
     "report": (
         OutlierReport,
-        "observed expected scores probabilities codes lower upper output_names out_of_sample "
-        "labels",
+        "observed expected scores probabilities codes lower upper unfamiliar output_names "
+        "out_of_sample labels",
     ),
     "labels": (RowLabels, "levels names zones"),
     "rates": (Rates, "given left"),

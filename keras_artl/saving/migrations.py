@@ -44,7 +44,8 @@ def from_format_1(manifest: Any, store: Any) -> dict[str, Any]:
     ]
     scaled = bool(fit["targets"]["centre"].any() or (fit["targets"]["scale"] != 1).any())
     fit["premises"] = {"standardize": scaled, "bounds": None}
-    fit["targets"] |= {"warp": None, "bounds": None, "emphasis": 1.0}
+    fit["targets"] |= {"warp": None, "bounds": None, "emphasis": 1.0, "doubt": None}
+    _add_reach(fit["encoder"])
     fit["selection"]["targets"] = []
     if fit["cross_validated"]:
         clean = 1 - report["flags"].sum(axis=0) / np.isfinite(report["scores"]).sum(axis=0)
@@ -94,6 +95,16 @@ def _judge(old: dict[str, Any], centre: float, scale: float) -> dict[str, Any]:
     }
 
 
+def _add_reach(encoder: dict[str, Any]) -> None:
+    """Format 1 read far values as missing, and let other inputs run on almost without a limit."""
+    lower, upper = encoder["lower"], encoder["upper"]
+    none, room = np.zeros((2, len(lower))), np.full(len(lower), 1e6)
+    reach = {"lower": lower, "upper": upper, "gaps": none, "groups": none, "company": none}
+    encoder |= {"reach": reach | {"room": room}, "codes": False}
+    for field in encoder["fields"]:
+        field["rows"] = 1
+
+
 def _add_limits(report: dict[str, Any], judges: list[dict[str, Any]]) -> None:
     """Format 1 had only flags and cutoffs, so its probabilities are 0 and 1."""
     residuals, flags = report["observed"] - report["expected"], report["flags"]
@@ -101,6 +112,7 @@ def _add_limits(report: dict[str, Any], judges: list[dict[str, Any]]) -> None:
         sd = np.abs(residuals) / report["scores"]
     report |= {
         "probabilities": flags.astype(np.float32),
+        "unfamiliar": np.zeros(len(flags), bool),
         "codes": flags * np.where(residuals > 0, 1, 2),
     }
     for name, side in (("lower", "low"), ("upper", "high")):

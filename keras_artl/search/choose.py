@@ -21,7 +21,7 @@ from keras_artl.maths import robust
 from keras_artl.maths.variation import Sampler
 from keras_artl.maths.warp import Warp
 from keras_artl.search.contenders import Contender
-from keras_artl.search.folds import assign_folds
+from keras_artl.search.folds import assign_folds, groups_of
 from keras_artl.search.rounds import ROUNDS, Findings, Search
 from keras_artl.search.scout import Sighting, scout
 from keras_artl.search.trials import Course, Task
@@ -90,6 +90,7 @@ def choose(problem: Problem, progress: Callable[[float], None]) -> Choice:
         some, every = (own.y[own.counted[:, n], n] for own in (sample.source, source))
         supports.append(Support.find(some, bounds).covering(every, bounds))
     sample = replace(sample, targets=rows.targets.within(supports, settings))
+    sample = sample.doubting(sample.source.counted)
     if converges and settings.keep < 1 and sample.source.counted.sum(0).min() >= MIN_SEARCH_ROWS:
         weights = _head_start(problem, sample, block, weights)
     selection = Selection([block], [settings.keep] * source.y.shape[1])
@@ -112,7 +113,7 @@ def explore(
     sample = replace(sample, targets=targets.within([s.judge.support for s in sightings], settings))
     runs = stuck_runs(np.where(source.counted, source.y, np.nan))[numbers]
     twins = np.column_stack([sample.x.reshape(len(numbers), -1), sample.y])
-    split = assign_folds(twins, runs, sample.source.groups, folds, random)
+    split = assign_folds(twins, runs, groups_of(sample.source), folds, random)
     task = Task.of(sample, sample.source.counted, split, problem.sampler)
     field = [Contender.of(learner, recipe, settings, task) for recipe in learner.recipes(settings)]
     search = Search(field, task, sample, runs, sightings, settings)

@@ -1,5 +1,6 @@
 """The kinds of model that the search compares, each along a ladder from flexible to stiff."""
 
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from keras_artl.search.trials import Course, Design, Task, Trials
 from keras_artl.selection import WIDTH, Block, Candidate
 from keras_artl.settings import Settings
 
+_STACKED = 2
 # A share of the error, and two distances in decades.
 _NEARLY, _STEEP, _AROUND = 0.05, 0.1, np.array([-0.35, 0.25])
 
@@ -39,7 +41,7 @@ class Contender:
         """Returns a contender that has no members yet."""
         name, order, power, *_ = recipe
         folds = int(task.folds.max()) + 1
-        size = len(recipe.pilot) * folds
+        size = min(len(recipe.ladder), _STACKED) * folds
         design = Design(learner, name, size, WIDTH, order, power, settings.samples, trims)
         return cls(recipe, design, Trials.of(design, task.x.shape[1:]), settings.strength, folds)
 
@@ -87,9 +89,12 @@ class Contender:
         name, width = self.design.name, self.design.width
         return self.learner.start(name, size, width, task.x[rows], task.y[rows], random)
 
-    def restart(self, task: Task, random: np.random.Generator, pilot: bool) -> None:
-        """Spreads new members over the whole ladder, or over the rungs of a `pilot`."""
-        self.rungs = np.array(self.recipe.pilot) if pilot else self.recipe.ladder
+    def restart(self, task: Task, random: np.random.Generator, noise: float | None) -> None:
+        """Spreads new members over the ladder, or over the pilot's if the `noise` is not known."""
+        recipe, rows = self.recipe, task.sample_weight.any(axis=1).sum()
+        self.rungs = np.array(recipe.pilot)
+        if noise is not None:
+            self.rungs = recipe.ladder + recipe.follows_noise * np.log10(noise / rows)
         self.weights = self.new_weights(len(self.rungs) * self.folds, task, random)
 
     def zoom(self, errors: Array) -> None:
@@ -116,7 +121,8 @@ class Contender:
         weights = self.learner.decayed(self.weights, np.repeat(self.decays, self.folds))
         held_out = np.tile(np.arange(self.folds), len(self.rungs))
         strengths = np.repeat(self.strengths, self.folds)
-        course = course._replace(rate=course.rate * self.learner.rate)
+        steps = math.ceil(course.steps * self.recipe.pace)
+        course = course._replace(steps=steps, rate=course.rate * self.learner.rate)
         self.weights = self.trials.train(weights, strengths, held_out, task, course, stop)
         outputs = self.trials.predict(self.weights, task.x)
         by_fold = outputs.reshape(len(self.rungs), self.folds, *outputs.shape[1:])

@@ -20,7 +20,7 @@ from keras_artl.maths import robust
 from keras_artl.maths.warp import Warp
 from keras_artl.search import consensus
 from keras_artl.search.contenders import Contender, train_all
-from keras_artl.search.scout import ROUGH, Sighting, toll
+from keras_artl.search.scout import ROUGH, Sighting
 from keras_artl.search.trials import Course, Task
 from keras_artl.selection import Candidate
 from keras_artl.settings import Settings
@@ -33,6 +33,8 @@ _PILOT_BOUND = 0.1
 # that the scout missed, but not among good rows.
 _SUSPECT_WEIGHT = 0.15
 _GOOD = 1.1
+# The scout's curved scale stays unless the plain one has less than this share of its error.
+_CLEARLY = 0.95
 _RESAMPLES, _PICKS = 5, 4
 _DOUBT = 2.0
 _LEAST_SHARE = 0.15
@@ -95,26 +97,29 @@ class Search:
         learner = contenders[0].learner
         self.effort = np.clip((len(task.y) / 800) ** 0.4, 0.7, 2.5) * (1 if learner.quick else 0.4)
         self._random = np.random.default_rng(int(task.sampler.seed))
-        self._seen = self._warps = [seen.warp for seen in sightings]
-        self._likelihoods: list[float] = []
+        self._warps, self._curved = [s.warp for s in sightings], rows.targets.warp is not None
         self._y = np.where(self.counted, rows.source.y, self.expected)
         self._measure()
         self._predictions = np.zeros((0, *task.y.shape))
 
     def run(self, report: Callable[[int], None]) -> Findings:
         """Runs every round, and tells `report` how many of `ROUNDS` are done."""
-        suspects = self.flagged & ~self._held
+        suspects, field = self.flagged & ~self._held, self.contenders
         self.flagged |= self._held
+        self.contenders = [contender for contender in field if contender.recipe.pilot]
         for pilot in range(_PILOTS):
-            self._restart(pilot=True, rescale=pilot > 0)
+            self._rescale(by_noise=pilot > 0)
+            self._restart(None)
             self._train(_PILOT_STEPS, 1.0, _PILOT_BOUND * self._spread, suspects & (pilot == 0))
             changed = self._judge(pilot=True, spare=pilot > 0, rescale=pilot == 0)
             report(pilot + 1)
             if changed < 0.01:
                 break
-        if self.targets.warp is not None:
+        if self._curved:
             self._try_plain()
-        self._restart(pilot=False)
+        self._rescale()
+        self.contenders = [c for c in field if self._noise().min() < c.recipe.noisiest]
+        self._restart(float(self._noise() @ self.targets.emphasis) / len(self.judges))
         self._train(_COARSE_STEPS, 1.0, self._bounds())
         self._judge(pilot=False, rescale=True)
         self._record()
@@ -143,7 +148,7 @@ class Search:
             replace(self.rows, targets=self.targets),
             self.clean + _SUSPECT_WEIGHT * suspects,
         )
-        return Task.of(rows, trust, self.task.folds, self.task.sampler)
+        return Task.of(rows, trust, self.task.folds, self.task.sampler, self._curved)
 
     def _bounds(self) -> Array:
         return np.asarray(np.maximum(4 * self.sd * self._slopes(), 0.3))
@@ -159,25 +164,21 @@ class Search:
         self._deviations = self.targets.scale * spreads
 
     def _try_plain(self) -> None:
-        """Keeps a curved scale only if the networks too do clearly worse without it."""
-        flagged, expected, sd = self.flagged, self.expected, self.sd.copy()
-        judges, likelihoods = self.judges, self._likelihoods
+        """Races the leading family on both scales, and keeps for each output the better one."""
+        leaders = [contender for contender, _ in self.picks]
+        self.contenders = [max(self.contenders, key=leaders.count)]
         columns = zip(self._y.T, self.counted.T, strict=True)
-        self._use([Warp(*robust.middle_and_scale(y[own])) for y, own in columns])
-        self._restart(pilot=True)
-        self._train(_PILOT_STEPS, 1.0, _PILOT_BOUND * self._spread)
-        self._judge(pilot=True, rescale=True)
-        rows = np.minimum(self.counted.sum(axis=0), estimation.ROWS)
-        gains = np.subtract(likelihoods, self._likelihoods)
-        curved = [
-            not w.plain and gain > toll(w, n)
-            for w, gain, n in zip(self._seen, gains, rows, strict=True)
-        ]
-        for output in np.flatnonzero(curved):
-            self.judges[output], self._warps[output] = judges[output], self._seen[output]
-        self.flagged = np.where(curved, flagged, self.flagged)
-        self.expected, self.sd = np.where(curved, [expected, sd], [self.expected, self.sd])
-        self._use(self._warps)
+        plain = [Warp(*robust.middle_and_scale(y[own])) for y, own in columns]
+        scales, errors = (self._warps, plain), []
+        for warps in scales:
+            self._use(warps)
+            self._rescale()
+            self._restart(None)
+            self._train(_PILOT_STEPS, 1.0, self._bounds())
+            sizes = np.abs(self.targets.bounded(self.targets.decode(self._predictions)) - self._y)
+            losses = _nearly_squared(sizes, 3 * self.sd) * self.task.sample_weight * self.clean
+            errors.append(losses.sum(axis=1).min(axis=0))
+        self._use([scales[wins][n] for n, wins in enumerate((errors[1] < _CLEARLY * errors[0]) * 1)])
 
     def _use(self, warps: list[Warp]) -> None:
         targets = TargetScale.of(self.rows.source, True, Warp.joined(warps))
@@ -188,18 +189,27 @@ class Search:
     def _slopes(self) -> Array:
         return self.targets.slope(self.targets.bounded(self.expected))
 
-    def _restart(self, pilot: bool, rescale: bool = True) -> None:
-        if self.settings.standardize and self.contenders[0].learner.generates and rescale:
+    def _noise(self) -> Array:
+        """Returns the mean variance of each output's noise, in the members' units."""
+        variances = np.square(self.sd * self._slopes()).sum(axis=0) / self.counted.sum(axis=0)
+        return np.asarray(np.clip(variances, _EXACT, 1))
+
+    def _rescale(self, by_noise: bool = True) -> None:
+        """Suits the members' units and the doubt to the rows that are not flagged."""
+        emphasis = np.ones(len(self.judges))
+        if self.settings.standardize and self.contenders[0].learner.generates and by_noise:
             pairs = zip(self.targets.encode(self._y).T, self.clean.T, self._spread, strict=True)
             # The standard deviation suits squared loss, unless wrong rows are still among these.
             scales = np.array([min(z[mask].std(), 30 * mad) or mad for z, mask, mad in pairs])
             self.targets = replace(self.targets, scale=self.targets.scale * scales)
-            variances = np.square(self.sd * self._slopes()).sum(0) / self.counted.sum(0)
-            precisions = 1 / np.clip(variances, _EXACT, 1)
-            self.targets = replace(self.targets, emphasis=precisions / precisions.mean())
+            emphasis = 1 / self._noise()
+        targets = replace(self.targets, emphasis=emphasis / emphasis.mean())
+        self.targets = replace(self.rows, targets=targets).doubting(self.clean).targets
+
+    def _restart(self, noise: float | None) -> None:
         task = self._task()
         for contender in self.contenders:
-            contender.restart(task, self._random, pilot)
+            contender.restart(task, self._random, noise)
 
     def _train(self, steps: int, rate: float, bound: Array, suspects: Array | bool = False) -> None:
         course = Course(round(steps * self.effort), rate, bound)
@@ -217,8 +227,7 @@ class Search:
         if pilot:
             losses = np.minimum(sizes, 2 * self._spread)
         else:
-            within = np.minimum(sizes, 2 * self._bounds())
-            losses = within * (2 * sizes - within)
+            losses = _nearly_squared(sizes, 2 * self._bounds())
         weights = self.task.sample_weight * self.targets.emphasis * self.clean * times
         return np.asarray(
             np.einsum("cnk,nk->c", np.where(weights > 0, losses, 0), weights) / weights.sum()
@@ -263,10 +272,10 @@ class Search:
         self.expected = self.targets.decode(mean)
         self.leeway = np.stack([self.targets.decode(end) for end in (good.min(0), good.max(0))], -1)
         earlier, before = self.judges, self.flagged
-        self.judges, self._likelihoods, self.flagged = [], [], np.zeros_like(before)
+        self.judges, self.flagged = [], np.zeros_like(before)
         most = _MOST_FLAGGED if self.settings.keep is None else 1 - self.settings.keep
         z = self.targets.encode(self._y)
-        for output, (every, rows) in enumerate(readings(self.rows, self.expected)):
+        for output, (every, rows) in enumerate(readings(replace(self.rows, targets=self.targets), self.expected)):
             own, least = every.take(rows), ROUGH if pilot else estimation.LEAST_MISTAKE
             support = estimation.support_of(
                 own.y, before[rows, output], self.settings.bounds_of(output)
@@ -276,7 +285,7 @@ class Search:
             warps = warps if rescale else [earlier[output].warp]
             loose = rows & ~self._held[:, output]
             trusted = ~before[loose, output]
-            judge, likelihood = estimation.estimate(
+            judge, _ = estimation.estimate(
                 every.take(loose), support, warps, least, trusted=trusted, loyal=pilot
             )
             verdict = judge.verdict(own, self.leeway[rows, output])
@@ -293,7 +302,6 @@ class Search:
             flagged[ranked[int(most * len(flagged) + 1e-6) :]] = False
             self.flagged[rows, output], self.sd[rows, output] = flagged, sd
             self.judges.append(judge)
-            self._likelihoods.append(likelihood)
         self.targets = self.targets.within([judge.support for judge in self.judges], self.settings)
         return float(np.mean(before != self.flagged))
 
@@ -301,7 +309,7 @@ class Search:
         """Drops the hopeless contenders, and moves the others' ladders to their best rungs."""
         errors = self._errors(self._predictions)
         left = []
-        by_contender = np.split(errors, len(self.contenders))
+        by_contender = np.split(errors, np.cumsum([len(c.rungs) for c in self.contenders])[:-1])
         for contender, own in zip(self.contenders, by_contender, strict=True):
             picked = sum(owner is contender for owner, _ in self.picks)
             if picked >= _LEAST_SHARE * len(self.picks) or own.min() == errors.min():
@@ -318,3 +326,9 @@ class Search:
             for rung in range(len(c.rungs)):
                 share = final * self.picks.count((c, rung)) / len(self.picks)
                 self.candidates.append(c.candidate(rung, float(next(errors)), share, final))
+
+
+def _nearly_squared(sizes: Array, reach: Array) -> Array:
+    """Returns squares that go on as straight lines past `reach`."""
+    within = np.minimum(sizes, reach)
+    return np.asarray(within * (2 * sizes - within))

@@ -21,7 +21,7 @@ _RIDGES = 10.0 ** np.arange(-4, 3.1, 0.5)
 # What a rough fit cannot follow is not yet a mistake, up to this share of the spread.
 ROUGH = 0.25
 # A curved scale costs accuracy where the targets are large, so it must gain this much a row.
-_CURVED_GAIN = 0.5
+_CURVED_GAIN = 0.05
 # The share of rows in the core. Its inner half ends at 0.35 to 0.65 noise sd, by the share wrong.
 _CORE, _TAKEN_BACK = 0.53, 8
 
@@ -58,7 +58,7 @@ def scout(rows: Readings, bounds: tuple[float, float] | None, curved: bool, seed
             level, coefficients = ridge.concentrated(z, level)
         seen = sample._replace(expected=warp.inverse(np.clip(level, z.min(), z.max())))
         likelihood = estimation.estimate(seen, support, [warp], ROUGH, even=True, quick=central)[1]
-        tolls = toll(warp, len(z)) + (not central) * np.log(len(z))
+        tolls = _toll(warp, len(z)) + (not central) * np.log(len(z))
         return _Look(likelihood - tolls, warp, seen, coefficients, not central)
 
     warps = estimation.scales(sample.y, support)[: None if curved else 1]
@@ -74,7 +74,7 @@ def scout(rows: Readings, bounds: tuple[float, float] | None, curved: bool, seed
     return Sighting(_straightened(warp, rows.y, flagged), judge, expected, flagged, one_sided)
 
 
-def toll(warp: Warp, rows: int) -> float:
+def _toll(warp: Warp, rows: int) -> float:
     """Returns the log-likelihood that a scale must gain over the plain one."""
     return float((not warp.plain) * (_CURVED_GAIN * rows + np.log(rows)))
 

@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -22,6 +22,8 @@ from keras_artl.training.loop import Graph, Pacer, repeat
 from keras_artl.training.xi import Xi
 
 _BATCH_SIZE, _PREDICTED_ROWS = 128, 2048
+# The penalty is most of a step's work, and changes slowly. So its gradient serves this many steps.
+_STRIDE = 4
 _MOST_SHARED, _WIDEST_SHARED = 12, 512
 
 
@@ -36,10 +38,12 @@ class Task(NamedTuple):
     link: Link
 
     @classmethod
-    def of(cls, rows: Rows, trust: Array, folds: Array, sampler: Sampler) -> "Task":
-        """Each target's weight is multiplied by its `trust`."""
+    def of(
+        cls, rows: Rows, trust: Array, folds: Array, sampler: Sampler, curved: bool = False
+    ) -> "Task":
+        """Each target's weight is multiplied by its `trust`. `curved` is as in `general_link`."""
         weights = rows.weights * trust
-        y, link = np.where(weights > 0, rows.y, 0), rows.targets.link(general=True)
+        y, link = np.where(weights > 0, rows.y, 0), rows.targets.general_link(curved)
         return cls(rows.x, y, weights, folds, sampler, link)
 
 
@@ -134,11 +138,12 @@ class Trials:
         size = min(_BATCH_SIZE, 32 * -(-len(task.x) // 32))
         shares = (seen / total / size / task.y.shape[1]).astype(np.float32)
         random = np.random.default_rng(int(task.sampler.seed))
-        passes = -(-course.steps * size // len(drawn))
+        strides = -(-course.steps // _STRIDE)
+        passes = -(-strides * _STRIDE * size // len(drawn))
         order = random.permuted(np.tile(drawn.astype(np.int32), (passes, 1)), axis=1).reshape(-1)
         for variable in self._optimizer.variables:
             variable.assign(tf.zeros(variable.shape, variable.dtype))
-        self._optimizer.anneal(course.rate, course.steps)
+        self._optimizer.anneal(course.rate, strides * _STRIDE)
         if self._design.trims:
             counted = tf.constant((shares > 0).sum(axis=1).reshape(-1), tf.int32)
             y, outputs = (tf.constant(a, tf.float32) for a in (task.y, self._predict(task.x)))
@@ -152,17 +157,15 @@ class Trials:
             shares.swapaxes(0, 1),
         )
         by_row = [tf.constant(array, tf.float32) for array in arrays]
-        batches, epoch_steps = (
-            order[: course.steps * size].reshape(-1, size),
-            -(-len(drawn) // size),
-        )
+        batches = order[: strides * _STRIDE * size].reshape(strides, _STRIDE, size)
+        epoch_steps = -(-len(drawn) // size)
         fixed = (
             tf.constant(strengths, tf.float32),
             task.sampler,
             task.link,
             tf.constant(epoch_steps),
         )
-        for first, last in Pacer().slices(0, course.steps):
+        for first, last in Pacer().slices(0, strides):
             if stop is not None and stop.is_set():
                 return
             self._loops[(size, *map(len, task.link))](
@@ -177,28 +180,35 @@ class Trials:
         (batches, by_row), (strengths, sampler, link, epoch_steps) = data, fixed
         members, xi, optimizer = self._members, self._xi, self._optimizer
 
-        def one(number: tf.Tensor) -> list[tf.Tensor]:
-            rows, elapsed = tf.gather(batches, number), tf.cast(optimizer.iterations, tf.int32)
+        variables = self._stack.trainable_variables
+
+        def stride(number: tf.Tensor) -> list[tf.Tensor]:
+            own = tf.gather(batches, number)
+            x = tf.gather(by_row[0], own[0])
+            points = sampler.draw(2 * self._design.samples, optimizer.iterations, x)
+            with tf.GradientTape() as tape:
+                penalty = tf.reduce_sum(strengths * members.variation(points)) + members.restraint()
+            held = tape.gradient(penalty, variables)
+            return repeat(tf.constant(_STRIDE), lambda n: one(tf.gather(own, n), held))[:0]
+
+        def one(rows: tf.Tensor, held: Any) -> list[tf.Tensor]:
             x, y, bound, shares = (tf.gather(tensor, rows) for tensor in by_row)
             shares = tf.transpose(shares, [1, 0, 2])
-            points = sampler.draw(self._design.samples, elapsed, x)
             with tf.GradientTape() as tape:
                 predictions, regularisers = members.on_batch(x)
-                penalty = tf.reduce_sum(strengths * members.variation(points)) + regularisers
             residuals = link.residuals(y, predictions)
             if self._design.trims:
                 residuals = step.by_row(tf.where(shares > 0, residuals, 0.0))
                 left = optimizer.update_xi(xi, rows, residuals, step.by_row(shares)).left
                 pull = 2 * step.by_member(left, members.size)
-                columns = members.size * y.shape[1]
+                columns, elapsed = members.size * y.shape[1], tf.cast(optimizer.iterations, tf.int32)
                 tf.cond(elapsed % epoch_steps == 0, lambda: xi.refresh(True, columns), lambda: None)
             else:
                 pull = step.bounded_pull(residuals, bound)
-            variables = self._stack.trainable_variables
-            step.descend(optimizer, tape, variables, predictions, shares * pull, penalty)
+            step.descend(optimizer, tape, variables, predictions, shares * pull, regularisers, held=held)
             return []
 
-        return repeat(tf.shape(batches)[0], one)
+        return repeat(tf.shape(batches)[0], stride)
 
 
 _shared = functools.lru_cache(_MOST_SHARED)(Trials)

@@ -19,7 +19,7 @@ from keras_artl.training.loop import Graph, Pacer, repeat
 
 _SHORT_EPOCH = 32
 _REFRESHES = 8
-_AFTER_SEARCH = 0.25
+_AFTER_SEARCH = 0.1
 
 Unpack = Callable[[tf.Tensor], Nest]
 Values = dict[str, Any]

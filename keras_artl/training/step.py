@@ -17,6 +17,7 @@ def descend(
     pull: tf.Tensor,
     penalty: tf.Tensor,
     others: Sequence[tuple[tf.Tensor, keras.Variable]] = (),
+    held: Sequence[tf.Tensor | None] = (),
 ) -> None:
     """Moves θ down the data term and the penalty.
 
@@ -30,11 +31,15 @@ def descend(
         pull: Minus the data term's gradient in the predictions, for the whole batch.
         penalty: λC and the regularisers, summed over the members.
         others: Further gradients, with their variables.
+        held: Gradients in θ from an earlier step, to add to this one's.
     """
     # The optimizer sums over replicas, and each has computed all but the data term in full.
     once = optimizer.scale_loss(tf.constant(1 / replicas.count()))
     seeds = [optimizer.scale_loss(-replicas.share(pull, axis=1)), once]
-    gradients = tape.gradient([predictions, penalty], variables, output_gradients=seeds)
+    gradients: Any = tape.gradient([predictions, penalty], variables, output_gradients=seeds)
+    for n, earlier in enumerate(held):
+        parts = [tf.convert_to_tensor(g) for g in (gradients[n], earlier) if g is not None]
+        gradients[n] = tf.add_n(parts) if parts else None
     optimizer.apply(
         [*gradients, *(gradient * once for gradient, _ in others)],
         [*variables, *(variable for _, variable in others)],
