@@ -5,10 +5,14 @@ from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
+from catboost import CatBoostRegressor
+from cleanlab.regression.learn import CleanLearning
 from lightgbm import LGBMRegressor
 from scipy.stats import median_abs_deviation
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import HuberRegressor
-from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict
 from sklearn.svm import SVR
 
 from benchmarks.problems import Split
@@ -67,3 +71,36 @@ def predict(peer: str, split: Split) -> Array:
     fitted = PEERS[peer]((split.x - mean) / sd, (split.y - median) / mad)
     test = (split.test_x - mean) / sd
     return np.ravel(fitted(test) if peer == "keras" else fitted.predict(test)) * mad + median
+
+
+def catboost(x: pd.DataFrame, y: Array, test: pd.DataFrame) -> Array:
+    """CatBoost on one thread, at its defaults but for simpler handling of categories."""
+    labels = list(x.select_dtypes("category"))
+    x, test = (
+        f.astype(dict.fromkeys(labels, object)).fillna(dict.fromkeys(labels, "?"))
+        for f in (x, test)
+    )
+    options = {"max_ctr_complexity": 1, "one_hot_max_size": 16, "allow_writing_files": False}
+    model = CatBoostRegressor(cat_features=labels, thread_count=1, verbose=0, **options)
+    return model.fit(x, y).predict(test)
+
+
+def filter_then_catboost(x: pd.DataFrame, y: Array, test: pd.DataFrame) -> Array:
+    """CatBoost on the rows within five robust sd of LightGBM's out-of-fold median."""
+    size = {"n_estimators": 400, "num_leaves": 16, "min_child_samples": 10}
+    trees = LGBMRegressor(objective="l1", learning_rate=0.05, n_jobs=1, verbose=-1, **size)
+    misses = np.abs(y - cross_val_predict(trees, x, y, cv=KFold(5, shuffle=True, random_state=0)))
+    kept = misses <= 5 * 1.4826 * np.median(misses)
+    return catboost(x[kept], y[kept], test)
+
+
+def clean_learning(x: pd.DataFrame, y: Array, test: pd.DataFrame) -> Array:
+    """cleanlab around scikit-learn's histogram boosting, with categories as their codes."""
+    x, test = (
+        f.assign(**{c: f[c].cat.codes for c in f.select_dtypes("category")}).to_numpy(float)
+        for f in (x, test)
+    )
+    return CleanLearning(HistGradientBoostingRegressor(), seed=0).fit(x, y).predict(test)
+
+
+ON_FRAMES = {f.__name__: f for f in (catboost, filter_then_catboost, clean_learning)}

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_artl.arrays import Array
@@ -161,7 +162,7 @@ class ARTLModel(keras.Model):
         source: Source,
         held_out: Source | None,
         options: FitOptions,
-        search: Callable[[Problem, Callable[[float], None]], Choice] = choose,
+        search: Callable[[Problem, Progress], Choice] = choose,
     ) -> keras.callbacks.History:
         """Encodes, searches, trains and calibrates. The tuner brings a `search` of its own."""
         settings, strategy = self._settings, self.distribute_strategy
@@ -189,8 +190,9 @@ class ARTLModel(keras.Model):
                 problem = Problem(
                     rows, learner, settings, settings.drawn_seed(), options.epochs is None
                 )
+                progress.after = Layout.of(source, options, 1).cost(options.epochs, settings.searches)
                 choice, identity, rows = _agreed(
-                    strategy, rows, lambda: search(problem, progress.searching)
+                    strategy, rows, lambda: search(problem, progress)
                 )
                 with strategy.scope():
                     result = FitResult.starting(choice, problem, identity)
@@ -234,6 +236,8 @@ class ARTLModel(keras.Model):
         usual = layout.epochs(trained=result.selection.rows == layout.used)
         last = usual if options.epochs is None else options.epochs
         epochs = range(resumed or options.initial_epoch, last)
+        progress.after = layout.cost(len(epochs), False, sum(np.prod(w.shape) for w in self.weights))
+        progress.begin_training()
         watchers = watching.for_fit(self, options, self._logs.names, last, layout.steps)
         self.stop_training = False
         watchers.on_train_begin()

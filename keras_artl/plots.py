@@ -42,7 +42,7 @@ def fit(
     """
     result = model._current()
     known = result.encoder.fields
-    table = _by_column(known, fields.match(known, columns.read(x, "x")))
+    table = _by_column(known, fields.read(known, x))
     shown = _shown(list(table), features)
     if any(table[name].dtype == object for name in shown):
         raise ValueError(f"`features` must be numbers or dates. Received: {shown}.")

@@ -164,10 +164,7 @@ class FitResult:
         """Returns the fit with this calibration, and with its words in the selection."""
         warp, words = self.targets.warp, []
         for n, (name, judge) in enumerate(zip(self.output_names, calibration.judges, strict=True)):
-            power = warp.power[n] if warp else 1
-            scale = (
-                "the plain" if power == 1 else "a square-root" if power == 0.5 else "a logarithmic"
-            )
+            scale = "a logarithmic" if warp and warp.power[n] < 1 else "the plain"
             words.append(f"{name}: {judge.describe()}; fitted on {scale} scale.")
         selection = replace(self.selection, targets=words)
         return replace(self, selection=selection, calibration=calibration, calibrated=calibrated)

@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,8 @@ from keras_artl.data.columns import Column, Table
 from keras_artl.limits import MAX_CATEGORIES
 
 _CYCLES = {"day": 86_400.0, "week": 604_800.0, "year": 31_556_952.0}
-_PLAIN_NUMBER = re.compile(r"[-+.0-9eE]+")
+_DECIMAL = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)\s*")
+_SYNONYMS = {"True": "1", "False": "0", "1": "True", "0": "False"}
 _NUMBER_OR_DATE = re.compile(r"\s*[-+<>$€£]?\s*[.,]?\d[\d.,:/ eETZ+'-]*[^\d]{0,8}")
 
 
@@ -27,6 +30,7 @@ class Field:
     shares: list[float] = field(default_factory=list)
     cycles: dict[str, float] = field(default_factory=dict)
     rows: int = 0  # How many training rows the `shares` are of.
+    form: str | None = None  # `Column.form` of numbers and dates, if that is known.
 
 
 def infer(data: Array | Table) -> list[Field]:
@@ -47,6 +51,12 @@ def with_levels(f: Field, values: Array, used: Array) -> Field:
     counts = {text: n for text, n in sorted(Counter(values[used].tolist()).items()) if n > 1}
     total = sum(counts.values())
     return replace(f, levels=list(counts), shares=[n / total for n in counts.values()], rows=total)
+
+
+def read(fields: list[Field], x: Any) -> list[Array]:
+    """Reads the columns of `x` that the fields name, and no others."""
+    kinds = None if fields[0].kind == "array" else {f.name: f.kind for f in fields}
+    return match(fields, columns.read(x, "x", kinds))
 
 
 def match(fields: list[Field], data: Array | Table) -> list[Array]:
@@ -87,9 +97,9 @@ def _infer_column(name: str, column: Column) -> Field:
     if column.kind in ("text", "category"):
         return _category(name, column.kind, values)
     if column.kind == "date":
-        return Field(name, "date", cycles=_cycles(values[~np.isnan(values)]))
+        return Field(name, "date", cycles=_cycles(values[~np.isnan(values)]), form=column.form)
     whole_flag = column.kind == "flag" and not np.isnan(values).any()
-    return Field(name, "flag" if whole_flag else "number")
+    return Field(name, "flag" if whole_flag else "number", form=column.form)
 
 
 def _category(name: str, kind: str, values: Array) -> Field:
@@ -98,8 +108,7 @@ def _category(name: str, kind: str, values: Array) -> Field:
     numeric = [level for level in levels if _NUMBER_OR_DATE.fullmatch(level)]
     present = len(values) - counts[""]
     if kind == "text" and sum(counts[level] for level in numeric) > 0.6 * present:
-        # One odd cell turns a whole column of a file into text, so show that one if there is any.
-        row = next((n for n, v in enumerate(values) if v and not _PLAIN_NUMBER.fullmatch(v)), 0)
+        row = columns.odd_row(values)
         raise ValueError(
             f"Column {name!r} holds numbers or dates as text: row {row} holds {values[row]!r}. "
             "Convert it to numbers or dates, or give it a categorical dtype if these are labels."
@@ -130,16 +139,40 @@ def _cycles(seconds: Array) -> dict[str, float]:
 def _matched(f: Field, column: Column) -> Array:
     values = _one_a_row(f.name, column.values)
     if f.kind == "category":
-        return columns.as_text(Column(column.kind, values))
-    if column.kind not in ("text", "category"):
-        return values
-    if any(values):
-        row = next(row for row, value in enumerate(values) if value)
+        return _levelled(f, values, column.form) if f.levels else values
+    held = f.form or f"{f.kind}s"
+    if column.kind in ("text", "category"):
+        if not any(values):
+            return np.full(len(values), np.nan)
+        row = columns.odd_row(values)
         raise ValueError(
-            f"Column {f.name!r} of `x` held {f.kind}s in training, but row {row} now holds the "
-            f"text {values[row]!r}."
+            f"Column {f.name!r} of `x` held {held} in training, but row {row} now holds the text "
+            f"{values[row]!r}."
         )
-    return np.full(len(values), np.nan)
+    alike = (f.kind == "date") == (column.kind == "date") and f.form in (None, column.form)
+    if not (alike or np.isnan(values).all()):
+        zone = " without a time zone" * (f.kind == column.kind == "date")
+        raise ValueError(
+            f"Column {f.name!r} of `x` held {f.form or held + zone} in training, but now holds "
+            f"{column.form or f'{column.kind}s{zone}'}. Pass it as it was then."
+        )
+    return values
+
+
+def _levelled(f: Field, values: Array, form: str) -> Array:
+    """Matches booleans to 0 and 1, and refuses numbers that were text, such as 1 for "01"."""
+    levels = set(f.levels)
+    unseen = set(values.tolist()) - levels
+    if unseen and form == columns.NUMBERS:
+        written = {Decimal(level): level for level in levels if _DECIMAL.fullmatch(level)}
+        for text in filter(_DECIMAL.fullmatch, sorted(unseen)):
+            if level := written.get(Decimal(text)):
+                raise ValueError(
+                    f"Column {f.name!r} of `x` held the text {level!r} in training, but now holds "
+                    f"the number {text}. Read it as text."
+                )
+    renamed = {text: _SYNONYMS[text] for text in unseen if _SYNONYMS.get(text) in levels}
+    return np.array([renamed.get(text, text) for text in values], object) if renamed else values
 
 
 def _one_a_row(name: str, values: Array) -> Array:

@@ -1,5 +1,6 @@
 """Checked data in the user's units: what `fit`, `evaluate` and the tuner start from."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -85,7 +86,7 @@ def read_features(x: Any, known: list[Field]) -> list[Array]:
     """Returns the values of the `known` fields. A dataset's targets are ignored."""
     if streams.is_stream(x):
         x = streams.collect(x)[0]
-    return fields.match(known, columns.read(x, "x"))
+    return fields.read(known, x)
 
 
 def read_training(
@@ -126,11 +127,12 @@ def read_source(
         x, y, sample_weight, stream_batch = streams.collect(x)
     if y is None:
         raise ValueError("`y` is required: pass targets, or a dataset that yields (x, y).")
-    table = columns.read(x, "x")
-    if isinstance(table, dict) and not table:
+    if known:
+        values = fields.read(known, x)
+    elif not (known := fields.infer(table := columns.read(x, "x"))):
         raise ValueError("`x` has no columns.")
-    known = known or fields.infer(table)
-    values = fields.match(known, table)
+    else:
+        values = fields.match(known, table)
     rows = len(values[0])
     if rows == 0:
         raise ValueError("`x` has no rows.")
@@ -140,24 +142,24 @@ def read_source(
     for argument, array in (("y", targets), ("sample_weight", weights), ("groups", labels)):
         if array is not None and len(array) != rows:
             raise ValueError(f"`x` has {rows} rows, but `{argument}` has {len(array)}.")
-    index = _shared_index(x, y)
+    index = _shared_index(x=x, y=y, sample_weight=sample_weight, groups=groups)
     source = Source(known, values, targets, weights, labels, index, names, stream_batch)
     if not source.counted.any():
         raise ValueError("`y` has no usable target: each is NaN or has a `sample_weight` of zero.")
     return source
 
 
-def _shared_index(x: Any, y: Any) -> Any:
-    index, other = columns.read_index(x), columns.read_index(y)
-    if index is None or other is None:
-        return other if index is None else index
-    if not index.equals(other) and index.is_unique and other.is_unique and other.isin(index).all():
-        raise ValueError(
-            "`x` and `y` have the same index labels in different orders, so it is unclear which "
-            "target belongs to which row. Pass `y.loc[x.index]` to pair them by label, or "
-            "`y.to_numpy()` to pair them by position."
-        )
-    return index
+def _shared_index(**arguments: Any) -> Any:
+    """Returns the index of x or y. Refuses any argument that has its labels in another order."""
+    indexes = [(k, i) for k, v in arguments.items() if (i := columns.read_index(v)) is not None]
+    for (first, index), (name, other) in itertools.combinations(indexes, 2):
+        if not index.equals(other) and other.is_unique and other.isin(index).all():
+            raise ValueError(
+                f"`{first}` and `{name}` have the same index labels in different orders, so it is "
+                f"unclear which rows belong together. Pass `{name}.loc[{first}.index]` to pair "
+                f"them by label, or `{name}.to_numpy()` to pair them by position."
+            )
+    return next((index for name, index in indexes if name in ("x", "y")), None)
 
 
 def _read_targets(y: Any, known: list[str] | None) -> tuple[Array, list[str]]:

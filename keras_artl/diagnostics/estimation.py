@@ -9,7 +9,7 @@ import numpy as np
 from keras_artl.arrays import Array
 from keras_artl.data.support import Support
 from keras_artl.diagnostics.judge import NARROW, Cells, Judge, Readings
-from keras_artl.diagnostics.noise import LEVEL, WEIGHT, Noise, ramps
+from keras_artl.diagnostics.noise import FEATURES, LEVEL, WEIGHT, Noise, ramps
 from keras_artl.maths import robust
 from keras_artl.maths.mixture import FARTHEST, TAILS, Mixture
 from keras_artl.maths.warp import LOGARITHM, Warp
@@ -49,15 +49,20 @@ def support_of(y: Array, flagged: Array, bounds: tuple[float, float] | None) -> 
     return Support.find(y if flagged.all() else y[~flagged], bounds)
 
 
-def scales(y: Array, support: Support) -> list[Warp]:
-    """Returns the warps worth comparing. The first is plain."""
+def scales(y: Array, support: Support, roots: bool = True) -> list[Warp]:
+    """Returns the warps worth comparing. The first is plain.
+
+    A root is steep at its origin, so a network that learns on it heeds little but the lowest rows.
+    Without `roots`, a logarithm that bends late takes their place.
+    """
     plain = Warp(*robust.middle_and_scale(y))
     origin = support.floor if np.isfinite(support.floor) else 0.0
     sizes = np.abs(y[(y != origin) & ~support.beyond(y)] - origin)
     if len(sizes) == 0:
         return [plain]
-    low, middle = np.quantile(sizes, [0.05, 0.3], method="lower")
-    knees = ((0.5, low), (LOGARITHM, middle), (LOGARITHM, low / 5))
+    low, middle, high = np.quantile(sizes, [0.05, 0.3, 0.8], method="lower")
+    mild = (0.5, low) if roots else (LOGARITHM, high)
+    knees = (mild, (LOGARITHM, middle), (LOGARITHM, low / 5))
     # Two digits, so that a saved knee is no row's own value.
     curved = [(float(f"{max(knee, support.step / 2):.2g}"), power) for power, knee in knees]
     return [plain, *(Warp(origin, knee, power, support.floor) for knee, power in curved)]
@@ -132,10 +137,10 @@ class _Fit:
         self.rows, self.support, self.warp, self.even = rows, support, warp, even
         self.level, self.cells = warp(rows.expected), Cells.of(rows.y, support, warp)
         *_, self.z, self.low, self.high = self.cells
-        self.wrong = support.beyond(rows.y, stated=True)
         self.residuals, self.doubt = self.z - self.level, rows.doubt * warp.slope(rows.expected)
         # Where the start measures the noise: an exact zero in a pile says nothing about it.
         inside = np.isfinite(self.high - self.low)
+        self.wrong = support.beyond(rows.y, stated=True) | (_cut_off(rows) & inside)
         self.free = inside if inside.sum() >= 5 else np.ones(len(inside), bool)
         rough = robust.MAD_TO_SD * np.median(np.abs(self.residuals[self.free]))
         edges = np.quantile(self.level, [0.01, 0.99])
@@ -147,6 +152,8 @@ class _Fit:
         table = np.column_stack(
             [self.level, 0 * self.level if rows.weight is None else rows.weight, rows.x]
         )
+        # A month with many faults must not pass for a noisy month.
+        table[:, FEATURES + np.array(rows.trends, int)] = 0
         sizes = np.log(np.clip(np.abs(self.residuals), rough / 5, 1e3 * rough))
         centred = table - table.mean(0)
         related = np.abs((sizes - sizes.mean()) @ centred) / (centred.std(0) + 1e-300)
@@ -183,7 +190,7 @@ class _Fit:
     def with_lumps(self, state: _State) -> list[_State]:
         """Returns the state with lumps where the far rows lie, if there are enough of those."""
         scores, sd = self._expect(state, [state.mixture.tail])[1], self._noise(state)[1]
-        far = np.array([0 * scores, scores < -_FAR, scores > _FAR])
+        far = np.array([0 * scores, scores < -_FAR, scores > _FAR]) * ~self.wrong
         mixture = replace(state.mixture.refitted(scores, sd, far), strays=0.02)
         return [state._replace(mixture=mixture)] if mixture.lumps[:, 0].any() else []
 
@@ -286,7 +293,8 @@ class _Fit:
         wrong = (
             mixture.mistakes(scores, sd, np.isinf(spans)) * spread * (np.abs(offsets) > self.least)
         )
-        wrong[0, self.wrong] += 1e-200
+        # These count as strays, and alike on every scale. A code would else take a lump for itself.
+        wrong[:, self.wrong] = [[1], [0], [0]]
         ends = [(end[wide] - centre[wide]) / sd[wide] for end in (self.low, self.high)]
         options = []
         for law in (replace(mixture, tail=tail) for tail in tails):
@@ -320,6 +328,14 @@ class _Fit:
         lumps = 1.5 * np.log(len(self.z)) * np.count_nonzero(mixture.lumps[:, 0])
         priors = _SLOPE_PRIOR * gamma[1:] @ gamma[1:] + _SKEW_PRIOR * mixture.skew**2
         return float(lumps + priors / 2 + self.toll * len(chosen) + (mixture.clean < 0.5) * 1e9)
+
+
+def _cut_off(rows: Readings) -> Array:
+    """Says which targets a wide gap parts from the rest, and from what is expected of them."""
+    low, high = robust.fences(np.sort(rows.y))
+    apart = (rows.y < low) | (rows.y > high)
+    misses = np.abs(rows.y - rows.expected) - _FAR * rows.doubt
+    return np.asarray(apart & (misses > np.ptp(rows.y[~apart])))
 
 
 def _densest_half(values: Array) -> tuple[float, float]:

@@ -24,7 +24,8 @@ NARROW, _WITHIN = 0.25, (np.arange(6) + 0.5) / 6
 class Readings(NamedTuple):
     """One output's rows: a table of features, targets in y's units, and log `sample_weight`.
 
-    `doubt` is the sd that the model's ignorance adds to the noise, in y's units too.
+    `doubt` is the sd that the model's ignorance adds to the noise, in y's units too. `trends` are
+    the features that run with time.
     """
 
     x: Array
@@ -32,6 +33,7 @@ class Readings(NamedTuple):
     expected: Array
     weight: Array | None = None
     doubt: Array | float = 0.0
+    trends: tuple[int, ...] = ()
 
     def take(self, rows: Array) -> "Readings":
         """Returns some of the rows."""

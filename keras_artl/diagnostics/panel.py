@@ -9,7 +9,8 @@ from keras_artl.arrays import Array, in_chunks
 from keras_artl.data.rows import Rows
 from keras_artl.diagnostics import estimation
 from keras_artl.diagnostics.judge import Judge, Readings, stuck_runs
-from keras_artl.diagnostics.report import REASONS, OutlierReport, RowLabels
+from keras_artl.diagnostics.labels import RowLabels
+from keras_artl.diagnostics.report import REASONS, OutlierReport
 from keras_artl.maths.mixture import LIKELY_STRAYS
 from keras_artl.settings import Settings
 
@@ -20,7 +21,11 @@ def readings(rows: Rows, expected: Array) -> list[tuple[Readings, Array]]:
     weight = None if source.sample_weight is None else np.log(source.sample_weight + 1e-300)
     doubts = np.asarray(rows.targets.doubts(rows.encoder, rows.raw, tf.constant(expected)))
     outputs = zip(source.y.T, source.counted.T, expected.T, doubts.T, strict=True)
-    return [(Readings(x, np.where(c, y, np.nan), own, weight, d), c) for y, c, own, d in outputs]
+    trends = tuple(np.flatnonzero(rows.encoder.drifts))
+    return [
+        (Readings(x, np.where(counted, y, np.nan), own, weight, doubt, trends), counted)
+        for y, counted, own, doubt in outputs
+    ]
 
 
 def fit(rows: Rows, expected: Array, settings: Settings) -> list[Judge]:

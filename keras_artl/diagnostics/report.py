@@ -6,43 +6,10 @@ from typing import Any
 import numpy as np
 
 from keras_artl.arrays import Array
+from keras_artl.diagnostics.labels import RowLabels
 
 REASONS = ("", "high", "low", "stuck", "out of bounds")
 _SHOWN, _SMALLEST_PILE = 5, 4
-
-
-@dataclass(frozen=True, eq=False)
-class RowLabels:
-    """A pandas index as plain arrays, which can be saved and opened without pandas."""
-
-    levels: list[Array]
-    names: list[str | None]
-    zones: list[str | None]
-
-    @classmethod
-    def of(cls, index: Any) -> "RowLabels | None":
-        """Takes an index apart."""
-        if index is None:
-            return None
-        levels = [index.get_level_values(number) for number in range(index.nlevels)]
-        zones = [getattr(level, "tz", None) for level in levels]
-        return cls(
-            [np.array(v.tz_convert(None) if z else v) for v, z in zip(levels, zones, strict=True)],
-            [None if name is None else str(name) for name in index.names],
-            [str(zone) if zone else None for zone in zones],
-        )
-
-    def to_index(self) -> Any:
-        """Puts the index together again."""
-        import pandas as pd
-
-        levels = [
-            pd.Index(values, name=name).tz_localize("UTC").tz_convert(zone)
-            if zone
-            else pd.Index(values, name=name)
-            for values, name, zone in zip(self.levels, self.names, self.zones, strict=True)
-        ]
-        return levels[0] if len(levels) == 1 else pd.MultiIndex.from_arrays(levels)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -19,7 +19,7 @@ from keras_artl.settings import Settings
 
 _LADDER = np.linspace(-5.5, -1.9, 4)
 _RECIPES = {
-    "smooth": Recipe("smooth", 2, 2.0, _LADDER, (), -0.3),
+    "smooth": Recipe("smooth", 2, 2.0, _LADDER, (-4.4, -2.2), -0.3),
     "table": Recipe("table", 1, 1.0, np.array([0.1, 1.1]), (-4.4, -3.2), 0.0, 0.5, True),
     "steps": Recipe("steps", 1, 1.0, _LADDER, (-5.2, -4.0), 1.5),
     "waves": Recipe("waves", 2, 2.0, _LADDER, (-5.5, -3.1), -1.5),
@@ -54,7 +54,7 @@ class BuiltIn(Learner):
         size = math.prod(self.shape) + (_A_CATEGORY - 1) * len(self.levels)
         recipes = list(_RECIPES.values())[: None if size <= _DETAILED else 2]
         if self.levels and size > _DETAILED:
-            recipes[0] = recipes[0]._replace(noisiest=_EXACT)
+            recipes[0] = recipes[0]._replace(pilot=(), noisiest=_EXACT)
         for n, usual in enumerate(recipes):
             order, power = settings.order or usual.order, settings.power or usual.power
             offset = usual.offset - 1.2 * (order - usual.order)

@@ -17,8 +17,9 @@ from keras_artl.data.support import Support
 from keras_artl.data.targets import TargetScale
 from keras_artl.diagnostics.calibration import Calibration, Evidence
 from keras_artl.diagnostics.judge import Judge
+from keras_artl.diagnostics.labels import RowLabels
 from keras_artl.diagnostics.noise import Noise
-from keras_artl.diagnostics.report import OutlierReport, RowLabels
+from keras_artl.diagnostics.report import OutlierReport
 from keras_artl.maths.mixture import Mixture
 from keras_artl.maths.warp import Warp
 from keras_artl.result import FitResult
@@ -42,7 +43,7 @@ _RECORDS: dict[str, tuple[type, str]] = {
         "fields centre scale floor ceiling fill reach continuous marked bent bends codes",
     ),
     "reach": (Reach, "lower upper gaps groups company room"),
-    "fields": (Field, "name kind shape levels shares cycles rows"),
+    "fields": (Field, "name kind shape levels shares cycles rows form"),
     "targets": (TargetScale, "centre scale warp bounds emphasis doubt"),
     "doubt": (Doubt, "beyond missing levels"),
     "warp": (Warp, "origin knee power low high"),
@@ -61,7 +62,7 @@ _RECORDS: dict[str, tuple[type, str]] = {
         "observed expected scores probabilities codes lower upper unfamiliar output_names "
         "out_of_sample labels",
     ),
-    "labels": (RowLabels, "levels names zones"),
+    "labels": (RowLabels, "levels names zones dtypes"),
     "rates": (Rates, "given left"),
     "choice": (Choice, "selection weights targets seed set_aside evidence report"),
 }

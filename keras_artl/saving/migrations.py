@@ -38,6 +38,8 @@ def from_format_1(manifest: Any, store: Any) -> dict[str, Any]:
     within = [np.arange(1, len(scores) + 1) for scores in calibration["scores"]]
     calibration |= {"bounds": calibration["scores"], "within": within}
     _add_limits(report, calibration["judges"])
+    if labels := report["labels"]:
+        labels["dtypes"] = [None] * len(labels["levels"])
     scalings = zip(fit["targets"]["centre"], fit["targets"]["scale"], strict=True)
     calibration["judges"] = [
         _judge(j, *s) for j, s in zip(calibration["judges"], scalings, strict=True)
@@ -102,7 +104,7 @@ def _add_reach(encoder: dict[str, Any]) -> None:
     reach = {"lower": lower, "upper": upper, "gaps": none, "groups": none, "company": none}
     encoder |= {"reach": reach | {"room": room}, "codes": False}
     for field in encoder["fields"]:
-        field["rows"] = 1
+        field |= {"rows": 1, "form": None}
 
 
 def _add_limits(report: dict[str, Any], judges: list[dict[str, Any]]) -> None:

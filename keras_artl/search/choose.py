@@ -1,6 +1,5 @@
 """Settles what the settings leave open, and where the final fit starts."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -22,16 +21,19 @@ from keras_artl.maths.variation import Sampler
 from keras_artl.maths.warp import Warp
 from keras_artl.search.contenders import Contender
 from keras_artl.search.folds import assign_folds, groups_of
-from keras_artl.search.rounds import ROUNDS, Findings, Search
+from keras_artl.search.rounds import SUSPECT, Findings, Search, effort_for
 from keras_artl.search.scout import Sighting, scout
 from keras_artl.search.trials import Course, Task
 from keras_artl.selection import Block, Selection
 from keras_artl.settings import Settings
+from keras_artl.training.progress import Progress
 
 _WIDE, _WIDE_STEPS = 64, 3000
 _HEAD_START_STEPS = 600
 _ROWS_A_WEIGHT = 10
 _SIZE_MARGIN = 1.5
+# Nominal seconds, for the progress bar.
+_SCOUTING, _SEARCHING = 0.4, 3.0
 
 
 class Problem(NamedTuple):
@@ -76,7 +78,7 @@ class Choice:
     report: OutlierReport | None = None
 
 
-def choose(problem: Problem, progress: Callable[[float], None]) -> Choice:
+def choose(problem: Problem, progress: Progress) -> Choice:
     """Settles λ, h, k and q, by cross-validation if λ or h is open."""
     rows, learner, settings, seed, converges = problem
     if settings.strength is None or settings.keep is None:
@@ -98,7 +100,7 @@ def choose(problem: Problem, progress: Callable[[float], None]) -> Choice:
 
 
 def explore(
-    problem: Problem, folds: int, progress: Callable[[float], None]
+    problem: Problem, folds: int, progress: Progress
 ) -> tuple[Findings, Array]:
     """Runs a search, and returns it with the numbers of the rows that it used."""
     rows, learner, settings, seed, _ = problem
@@ -106,6 +108,7 @@ def explore(
     advice = " Give numbers for `strength` and `keep` to fit without a search."
     source.require(MIN_SEARCH_ROWS, "Cross-validation", advice)
     numbers = rows.sample(random)
+    progress.stage("first look", _SCOUTING * source.y.shape[1], _SEARCHING * effort_for(len(numbers)))
     sample = rows.take(numbers)
     sightings = _sightings(problem, sample, curved=settings.standardize)
     warp = Warp.joined([seen.warp for seen in sightings])
@@ -116,8 +119,8 @@ def explore(
     split = assign_folds(twins, runs, groups_of(sample.source), folds, random)
     task = Task.of(sample, sample.source.counted, split, problem.sampler)
     field = [Contender.of(learner, recipe, settings, task) for recipe in learner.recipes(settings)]
-    search = Search(field, task, sample, runs, sightings, settings)
-    return search.run(lambda done: progress(done / ROUNDS)), numbers
+    search = Search(field, task, sample, runs, sightings, settings, progress)
+    return search.run(), numbers
 
 
 def conclude(
@@ -148,12 +151,13 @@ def conclude(
     leeway[numbers] = found.leeway
     report = panel.report(found.judges, rows, expected, True, leeway)
     judges, clean = panel.covering(found.judges, report, settings), source.share(report.clean)
-    keeps = np.clip(clean, settings.keep or 0.5, settings.keep or settings.max_keep).tolist()
+    suspects = (report.probabilities > SUSPECT) & source.counted
+    keeps = np.clip(1 - source.share(suspects), settings.keep or 0.5, settings.keep or settings.max_keep).tolist()
     selection = Selection(blocks, keeps, found.candidates, len(numbers), leader.folds)
     supports = [judge.support for judge in judges]
     aside = _outside(supports, source)
     if settings.keep is None:
-        aside |= _small_outliers(report, rows)
+        aside |= _small_outliers(report, suspects, rows)
     targets = rows.targets.within(supports, settings)
     choice = Choice(selection, weights, targets, problem.seed, _or_none(aside))
     if share < 1 and len(source.used) > _ROWS_A_WEIGHT * sum(array.size for array in weights[0]):
@@ -214,15 +218,15 @@ def _for_all_rows(
     return leader, leader.block(leader.strengths * (share if settings.strength is None else 1))
 
 
-def _small_outliers(report: OutlierReport, rows: Rows) -> Array:
-    """Says which flagged targets are no larger than some good ones.
+def _small_outliers(report: OutlierReport, suspects: Array, rows: Rows) -> Array:
+    """Says which suspects are no larger than some good ones.
 
     Flags are in local noise sd, but the trimmed loss ranks by size. Left in the data term, such a
     target would be kept, and a good row where the noise is large would be trimmed in its place.
     """
     sizes = np.abs(report.observed - report.expected) * rows.targets.slope(report.expected)
-    largest = np.where(report.clean, sizes, 0).max(axis=0)
-    return np.asarray(report.flags & (sizes < _SIZE_MARGIN * largest))
+    largest = np.where(report.clean & ~suspects, sizes, 0).max(axis=0)
+    return np.asarray(suspects & (sizes < _SIZE_MARGIN * largest))
 
 
 def _outside(supports: list[Support], source: Source) -> Array:

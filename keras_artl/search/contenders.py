@@ -2,7 +2,8 @@
 
 import math
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 
 from keras_artl.arrays import Array
 from keras_artl.families.learner import Learner, Recipe
-from keras_artl.search.trials import Course, Design, Task, Trials
+from keras_artl.search.trials import BATCH_SIZE, Course, Design, Task, Trials
 from keras_artl.selection import WIDTH, Block, Candidate
 from keras_artl.settings import Settings
+from keras_artl.training.progress import training_cost
 
-_STACKED = 2
+_STACKED, _REPORT_SECONDS = 2, 0.2
 # A share of the error, and two distances in decades.
 _NEARLY, _STEEP, _AROUND = 0.05, 0.1, np.array([-0.35, 0.25])
 
@@ -60,6 +62,13 @@ class Contender:
     def decays(self) -> Array:
         """The weight decay of generated members at each rung."""
         return 10**self.rungs * self.learner.generates
+
+    @property
+    def cost(self) -> float:
+        """The nominal seconds of one step of a course, for all its members."""
+        stacks = len(self.rungs) * self.folds / self.trials.size
+        weights = sum(array.size for array in self.weights) / stacks
+        return stacks * training_cost(self.recipe.pace, BATCH_SIZE, round(weights))
 
     def block(self, strengths: Array) -> Block:
         """Describes some of its members as part of a final model."""
@@ -116,26 +125,42 @@ class Contender:
             rungs, folds = rungs[:, None], np.arange(self.folds)
         return [array[(rungs * self.folds + folds).reshape(-1)] for array in self.weights]
 
-    def train(self, task: Task, course: Course, stop: threading.Event | None = None) -> Array:
+    def train(self, task: Task, course: Course, goes_on: Callable[[float], bool]) -> Array:
         """Trains every member. Returns out-of-fold predictions shaped (rungs, rows, outputs)."""
         weights = self.learner.decayed(self.weights, np.repeat(self.decays, self.folds))
         held_out = np.tile(np.arange(self.folds), len(self.rungs))
         strengths = np.repeat(self.strengths, self.folds)
         steps = math.ceil(course.steps * self.recipe.pace)
         course = course._replace(steps=steps, rate=course.rate * self.learner.rate)
-        self.weights = self.trials.train(weights, strengths, held_out, task, course, stop)
+        self.weights = self.trials.train(weights, strengths, held_out, task, course, goes_on)
         outputs = self.trials.predict(self.weights, task.x)
         by_fold = outputs.reshape(len(self.rungs), self.folds, *outputs.shape[1:])
         return np.asarray(by_fold[:, task.folds, np.arange(len(task.x))], np.float64)
 
 
-def train_all(contenders: list[Contender], task: Task, course: Course) -> list[Array]:
+def train_all(
+    contenders: list[Contender],
+    task: Task,
+    course: Course,
+    report: Callable[[float], None] = lambda _: None,
+) -> list[Array]:
     """Trains the contenders, and returns the out-of-fold predictions of each."""
+    stop, done = threading.Event(), dict.fromkeys(contenders, 0.0)
+
+    def train(contender: Contender) -> Array:
+        def goes_on(share: float) -> bool:
+            done[contender] = share
+            return not stop.is_set()
+
+        return contender.train(task, course, goes_on)
+
     # Small stacks leave cores idle, so they train side by side. But copies of one Keras network
     # must not be traced at the same time.
-    stop = threading.Event()
     with ThreadPoolExecutor(len(contenders) if contenders[0].learner.generates else 1) as pool:
         try:
-            return list(pool.map(lambda contender: contender.train(task, course, stop), contenders))
+            running = [pool.submit(train, contender) for contender in contenders]
+            while wait(running, _REPORT_SECONDS).not_done:
+                report(np.average(list(done.values()), weights=[c.cost for c in contenders]))
+            return [future.result() for future in running]
         finally:
             stop.set()

@@ -5,8 +5,8 @@ pulls it back. So the search never trims by size. Every row keeps a bounded pull
 candidate can explain it out of fold, and every row is judged anew after each round.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,23 +24,44 @@ from keras_artl.search.scout import ROUGH, Sighting
 from keras_artl.search.trials import Course, Task
 from keras_artl.selection import Candidate
 from keras_artl.settings import Settings
+from keras_artl.training.progress import JUDGING, TRACING, Progress
 
-ROUNDS = 6
 _PILOTS = 3
-_PILOT_STEPS, _COARSE_STEPS, _FINE_STEPS = 300, 450, 900
 _PILOT_BOUND = 0.1
 # Under absolute loss, rows of this weight win only where they are nearly alone: at a narrow peak
 # that the scout missed, but not among good rows.
 _SUSPECT_WEIGHT = 0.15
 _GOOD = 1.1
-# The scout's curved scale stays unless the plain one has less than this share of its error.
-_CLEARLY = 0.95
+# To train on a wrong row costs more than to leave out a good one, so this probability is enough.
+SUSPECT = 0.2
+# The plain scale must cut the error of the scout's by this share, over the root of the rows.
+_CLEARLY = 1.0
 _RESAMPLES, _PICKS = 5, 4
 _DOUBT = 2.0
 _LEAST_SHARE = 0.15
 _MOST_FLAGGED = 0.5
 # An output with less of its variance in noise gains no more emphasis, or it would starve the rest.
 _EXACT = 3e-3
+
+
+class _Round(NamedTuple):
+    """`later` is about how many steps each of its members has still to take after it."""
+
+    name: str
+    steps: int
+    rate: float
+    later: int
+
+
+_PILOT = _Round("finding wrong rows", 300, 1.0, 1600)
+_SCALES = _Round("comparing scales", 300, 1.0, 1500)
+_COARSE = _Round("comparing networks", 450, 1.0, 450)
+_FINE = _Round("refining the best", 900, 0.5, 0)
+
+
+def effort_for(rows: int) -> float:
+    """Returns how many times the usual steps so many rows call for."""
+    return float(np.clip((rows / 800) ** 0.4, 0.7, 2.5))
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +102,9 @@ class Search:
         runs: Array,
         sightings: list[Sighting],
         settings: Settings,
+        progress: Progress,
     ) -> None:
+        self._progress, self._untraced = progress, list(contenders)
         self.contenders, self.task, self.rows, self.runs = contenders, task, rows, runs
         self.settings, self.targets, self.counted = settings, rows.targets, rows.source.counted
         self.flagged, self.expected = np.zeros_like(self.counted), self.targets.decode(0 * task.y)
@@ -95,24 +118,23 @@ class Search:
         self.candidates: list[Candidate] = []
         self.picks: list[tuple[Contender, int]] = []
         learner = contenders[0].learner
-        self.effort = np.clip((len(task.y) / 800) ** 0.4, 0.7, 2.5) * (1 if learner.quick else 0.4)
+        self.effort = effort_for(len(task.y)) * (1 if learner.quick else 0.4)
         self._random = np.random.default_rng(int(task.sampler.seed))
         self._warps, self._curved = [s.warp for s in sightings], rows.targets.warp is not None
         self._y = np.where(self.counted, rows.source.y, self.expected)
         self._measure()
         self._predictions = np.zeros((0, *task.y.shape))
 
-    def run(self, report: Callable[[int], None]) -> Findings:
-        """Runs every round, and tells `report` how many of `ROUNDS` are done."""
+    def run(self) -> Findings:
+        """Runs every round."""
         suspects, field = self.flagged & ~self._held, self.contenders
         self.flagged |= self._held
         self.contenders = [contender for contender in field if contender.recipe.pilot]
         for pilot in range(_PILOTS):
             self._rescale(by_noise=pilot > 0)
             self._restart(None)
-            self._train(_PILOT_STEPS, 1.0, _PILOT_BOUND * self._spread, suspects & (pilot == 0))
+            self._train(_PILOT, _PILOT_BOUND * self._spread, suspects & (pilot == 0))
             changed = self._judge(pilot=True, spare=pilot > 0, rescale=pilot == 0)
-            report(pilot + 1)
             if changed < 0.01:
                 break
         if self._curved:
@@ -120,19 +142,16 @@ class Search:
         self._rescale()
         self.contenders = [c for c in field if self._noise().min() < c.recipe.noisiest]
         self._restart(float(self._noise() @ self.targets.emphasis) / len(self.judges))
-        self._train(_COARSE_STEPS, 1.0, self._bounds())
+        self._train(_COARSE, self._bounds())
         self._judge(pilot=False, rescale=True)
         self._record()
-        report(_PILOTS + 1)
         self._narrow()
-        for number in (_PILOTS + 2, _PILOTS + 3):
-            self._train(_FINE_STEPS, 0.5, self._bounds())
+        for _ in range(2):
+            self._train(_FINE, self._bounds())
             changed = self._judge(pilot=False)
-            report(number)
             if changed < 0.015:
                 break
         self._record(final=True)
-        report(ROUNDS)
         training = (replace(self.rows, targets=self.targets), self._task(), self._bounds())
         verdict = (self.judges, self.expected, self.leeway)
         return Findings(*training, self.effort, self.picks, self.candidates, *verdict)
@@ -174,11 +193,12 @@ class Search:
             self._use(warps)
             self._rescale()
             self._restart(None)
-            self._train(_PILOT_STEPS, 1.0, self._bounds())
+            self._train(_SCALES, self._bounds())
             sizes = np.abs(self.targets.bounded(self.targets.decode(self._predictions)) - self._y)
             losses = _nearly_squared(sizes, 3 * self.sd) * self.task.sample_weight * self.clean
             errors.append(losses.sum(axis=1).min(axis=0))
-        self._use([scales[wins][n] for n, wins in enumerate((errors[1] < _CLEARLY * errors[0]) * 1)])
+        wins = errors[1] < errors[0] * (1 - _CLEARLY / np.sqrt(self.clean.sum(axis=0)))
+        self._use([scales[int(won)][n] for n, won in enumerate(wins)])
 
     def _use(self, warps: list[Warp]) -> None:
         targets = TargetScale.of(self.rows.source, True, Warp.joined(warps))
@@ -211,9 +231,16 @@ class Search:
         for contender in self.contenders:
             contender.restart(task, self._random, noise)
 
-    def _train(self, steps: int, rate: float, bound: Array, suspects: Array | bool = False) -> None:
-        course = Course(round(steps * self.effort), rate, bound)
-        predictions = np.concatenate(train_all(self.contenders, self._task(suspects), course))
+    def _train(self, own: _Round, bound: Array, suspects: Array | bool = False) -> None:
+        course = Course(round(own.steps * self.effort), own.rate, bound)
+        fresh = [c for c in self.contenders if c in self._untraced]
+        self._untraced = [c for c in self._untraced if c not in fresh]
+        each = self.effort * sum(contender.cost for contender in self.contenders)
+        judging = JUDGING * len(self.judges)
+        cost = TRACING * len(fresh) + own.steps * each + judging
+        self._progress.stage(own.name, cost, own.later * (each + judging / _FINE.steps))
+        trained = train_all(self.contenders, self._task(suspects), course, self._progress.advance)
+        predictions = np.concatenate(trained)
         finite = np.isfinite(predictions).all(axis=(1, 2), keepdims=True)
         if not finite.any():
             raise FloatingPointError("Training diverged for every candidate of the search.")
@@ -289,7 +316,7 @@ class Search:
                 every.take(loose), support, warps, least, trusted=trusted, loyal=pilot
             )
             verdict = judge.verdict(own, self.leeway[rows, output])
-            flagged = verdict.probability > 0.5
+            flagged = verdict.probability > SUSPECT
             if pilot:
                 y, residuals = z[rows, output], (z - mean)[rows, output]
                 flagged &= ~consensus.agreeing(own.x, y, residuals, flagged, self._spread[output])

@@ -61,7 +61,7 @@ def scout(rows: Readings, bounds: tuple[float, float] | None, curved: bool, seed
         tolls = _toll(warp, len(z)) + (not central) * np.log(len(z))
         return _Look(likelihood - tolls, warp, seen, coefficients, not central)
 
-    warps = estimation.scales(sample.y, support)[: None if curved else 1]
+    warps = estimation.scales(sample.y, support, roots=False)[: None if curved else 1]
     best = max((fitted(warp, 0.5) for warp in warps), key=lambda look: look.likelihood)
     # Absolute loss leans towards mistakes that lie on one side, so start from each side too.
     sided = [fitted(warp, q) for warp in dict.fromkeys([warps[0], best.warp]) for q in (0.25, 0.75)]

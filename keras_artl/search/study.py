@@ -14,6 +14,7 @@ from keras_artl.search import choose
 from keras_artl.search.choose import Choice, Problem
 from keras_artl.search.contenders import Contender, train_all
 from keras_artl.search.trials import Course, Task
+from keras_artl.training.progress import Progress
 
 _STEPS, _WARM_UP_STEPS = 600, 1500
 
@@ -28,7 +29,7 @@ class Study:
 
     def __init__(self, problem: Problem, folds: int) -> None:
         self.problem = problem
-        self._pilot, self._numbers = choose.explore(problem, folds, lambda _: None)
+        self._pilot, self._numbers = choose.explore(problem, folds, Progress())
         self._clean = self._pilot.task.sample_weight > 0
         self._keeps = self._pilot.rows.source.share(self._clean)
         self._expected = self._expect(problem.rows.source)[1]

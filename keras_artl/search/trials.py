@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from keras_artl.training import step
 from keras_artl.training.loop import Graph, Pacer, repeat
 from keras_artl.training.xi import Xi
 
-_BATCH_SIZE, _PREDICTED_ROWS = 128, 2048
+BATCH_SIZE, _PREDICTED_ROWS = 128, 2048
 # The penalty is most of a step's work, and changes slowly. So its gradient serves this many steps.
 _STRIDE = 4
 _MOST_SHARED, _WIDEST_SHARED = 12, 512
@@ -75,6 +76,7 @@ class Trials:
     def __init__(self, design: Design) -> None:
         self._stack = stack = design.learner.stack(design.name, design.size, design.width)
         self._members = stacks.Members([stack], [(design.order, design.power)])
+        self.size = stack.size
         self._design, self._optimizer = design, SGSD(1.0)
         self._optimizer.build(stack.trainable_variables)
         self._xi, self._lock = Xi(any_shape=True), threading.Lock()
@@ -95,14 +97,19 @@ class Trials:
         held_out: Array,
         task: Task,
         course: Course,
-        stop: threading.Event | None = None,
+        goes_on: Callable[[float], bool] = lambda _: True,
     ) -> list[Array]:
-        """Returns the members' trained weights. They may be several stacks' worth."""
-        trained = []
+        """Returns the members' trained weights. They may be several stacks' worth.
+
+        `goes_on` is told what share is done, and may stop the training.
+        """
+        trained, parts = [], self._parts(weights)
         with self._lock:
-            for part in self._parts(weights):
+            for n, part in enumerate(parts):
                 stacks.assign(self._stack.variables, [array[part] for array in weights])
-                self._train_stack(strengths[part], held_out[part], task, course, stop)
+                for share in self._train_stack(strengths[part], held_out[part], task, course):
+                    if not goes_on((n + share) / len(parts)):
+                        return weights
                 trained.append([variable.numpy() for variable in self._stack.variables])
         return [np.concatenate(arrays) for arrays in zip(*trained, strict=True)]
 
@@ -117,7 +124,7 @@ class Trials:
 
     def _parts(self, weights: list[Array]) -> Array:
         """Returns the members of each stack. The last is filled up from the first."""
-        size, count = self._stack.size, len(weights[0])
+        size, count = self.size, len(weights[0])
         return np.resize(np.arange(count), (-(-count // size), size))
 
     def _predict(self, x: Array) -> Array:
@@ -130,12 +137,12 @@ class Trials:
         held_out: Array,
         task: Task,
         course: Course,
-        stop: threading.Event | None,
-    ) -> None:
+    ) -> Iterator[float]:
+        """Yields the share that is done, before each call of the loop."""
         drawn = np.flatnonzero(task.sample_weight.any(axis=1))
         seen = (task.folds != held_out[:, None])[..., None] * task.sample_weight
         total = np.maximum(seen[:, drawn].mean((1, 2), keepdims=True), 1e-12)
-        size = min(_BATCH_SIZE, 32 * -(-len(task.x) // 32))
+        size = min(BATCH_SIZE, 32 * -(-len(task.x) // 32))
         shares = (seen / total / size / task.y.shape[1]).astype(np.float32)
         random = np.random.default_rng(int(task.sampler.seed))
         strides = -(-course.steps // _STRIDE)
@@ -166,8 +173,7 @@ class Trials:
             tf.constant(epoch_steps),
         )
         for first, last in Pacer().slices(0, strides):
-            if stop is not None and stop.is_set():
-                return
+            yield first / strides
             self._loops[(size, *map(len, task.link))](
                 (tf.constant(batches[first:last]), by_row), fixed
             )

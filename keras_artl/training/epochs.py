@@ -13,13 +13,14 @@ from keras_artl.data.rows import Batch
 from keras_artl.data.source import Source
 from keras_artl.metrics import TrimmedLoss
 from keras_artl.settings import FitOptions
-from keras_artl.training import logs, replicas
+from keras_artl.training import logs, progress, replicas
 from keras_artl.training.callbacks import watches_batches
 from keras_artl.training.loop import Graph, Pacer, repeat
 
 _SHORT_EPOCH = 32
 _REFRESHES = 8
 _AFTER_SEARCH = 0.1
+_USUAL_WEIGHTS = 20_000
 
 Unpack = Callable[[tf.Tensor], Nest]
 Values = dict[str, Any]
@@ -51,6 +52,11 @@ class Layout(NamedTuple):
         """Returns enough epochs to converge: fewer for members that the search has `trained`."""
         steps = 3000 * max(self.used / 1000, 1.0) ** 0.3
         return math.ceil(steps * (_AFTER_SEARCH if trained else 1) / self.steps)
+
+    def cost(self, epochs: int | None, trained: bool, weights: int = _USUAL_WEIGHTS) -> float:
+        """Returns the nominal seconds of a final fit. A step has the penalty to work out too."""
+        steps = self.steps * (self.epochs(trained) if epochs is None else epochs)
+        return progress.TRACING + progress.training_cost(1.5 * steps, self.size, weights)
 
     def batches(self, order: Array) -> Array:
         """Cuts an order of rows into (steps, width). Padding repeats other rows, as −1 − row."""
@@ -89,7 +95,7 @@ class Training:
         epochs: range,
         watchers: keras.callbacks.CallbackList,
         validate: Callable[[int], Values] | None,
-        progress: Callable[[float], None],
+        report: Callable[[float], None],
     ) -> Values:
         """Trains for `epochs`, unless a callback stops it, and returns the last logs.
 
@@ -100,7 +106,7 @@ class Training:
             epochs: Their numbers.
             watchers: The callbacks.
             validate: Returns further logs after an epoch.
-            progress: Is told what share is done.
+            report: Is told what share is done.
         """
         model, layout, steps = self._model, self._layout, self._layout.steps
         watching = [c for c in watchers.callbacks if type(c) is not keras.callbacks.History]
@@ -132,7 +138,7 @@ class Training:
                 for share, latest in self._pieces(
                     data, batches(first), step, watchers, pacer, piece
                 ):
-                    progress((first + share - epochs.start) / len(epochs))
+                    report((first + share - epochs.start) / len(epochs))
                     done = [latest]
             else:
                 order = [() if layout.whole else batches(epoch) for epoch in range(first, end)]
@@ -144,7 +150,7 @@ class Training:
                 values |= validate(epoch) if validate else {}
                 # The list would convert the logs again, which costs a fifth of a small step.
                 (watchers if watching else model.history).on_epoch_end(epoch, values)
-            progress((end - epochs.start) / len(epochs))
+            report((end - epochs.start) / len(epochs))
         return values
 
     def _pieces(
