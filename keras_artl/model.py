@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_artl.arrays import Array
 from keras_artl.data.identity import Identity
-from keras_artl.data.rows import Batch, Rows
+from keras_artl.data.rows import MOST_SAMPLED, Batch, Rows
 from keras_artl.data.source import Source, read_features, read_training
 from keras_artl.data.targets import TargetScale
 from keras_artl.diagnostics import panel
@@ -190,10 +190,9 @@ class ARTLModel(keras.Model):
                 problem = Problem(
                     rows, learner, settings, settings.drawn_seed(), options.epochs is None
                 )
-                progress.after = Layout.of(source, options, 1).cost(options.epochs, settings.searches)
-                choice, identity, rows = _agreed(
-                    strategy, rows, lambda: search(problem, progress)
-                )
+                searched = min(len(source.used), MOST_SAMPLED) * settings.searches
+                progress.after = Layout.of(source, options, 1).cost(options.epochs, searched)
+                choice, identity, rows = _agreed(strategy, rows, lambda: search(problem, progress))
                 with strategy.scope():
                     result = FitResult.starting(choice, problem, identity)
                 optimizers.set_rate(self.optimizer, rate)
@@ -233,10 +232,10 @@ class ARTLModel(keras.Model):
             self.optimizer = optimizers.built_for(self.optimizer, self.trainable_variables, afresh)
             self._logs.build(len(result.output_names))
         layout = Layout.of(rows.source, options, strategy.num_replicas_in_sync)
-        usual = layout.epochs(trained=result.selection.rows == layout.used)
+        usual = layout.epochs(result.selection.rows)
         last = usual if options.epochs is None else options.epochs
         epochs = range(resumed or options.initial_epoch, last)
-        progress.after = layout.cost(len(epochs), False, sum(np.prod(w.shape) for w in self.weights))
+        progress.after = layout.cost(len(epochs), 0, sum(np.prod(w.shape) for w in self.weights))
         progress.begin_training()
         watchers = watching.for_fit(self, options, self._logs.names, last, layout.steps)
         self.stop_training = False
@@ -275,7 +274,9 @@ class ARTLModel(keras.Model):
             mine, regularisers = compiled(members.on_batch)(replicas.share(data.x))
             # HOVR: k nested tapes at the uniform points.
             variation = compiled(members.variation)(points)
-            penalty = tf.reduce_sum(result.strengths * variation) + regularisers + members.restraint()
+            penalty = (
+                tf.reduce_sum(result.strengths * variation) + regularisers + members.restraint()
+            )
         predictions = replicas.gather(mine, axis=1)
         residuals = result.targets.link().residuals(data.y, predictions)
         residuals = step.by_row(tf.where(data.counted, residuals, 0.0))

@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from keras_artl.arrays import Array
-from keras_artl.data import columns, fields
+from keras_artl.data import fields
 from keras_artl.maths import robust
 from keras_artl.model import ARTLModel
 

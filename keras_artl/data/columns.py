@@ -117,7 +117,9 @@ def _read_column(data: Any, where: str, labelled: bool = False) -> Column:
         raise ValueError(f"The rows of {where} differ in length: {error}") from None
     if values.ndim == 0:
         raise ValueError(f"{where} must have one entry a row. Received: {data!r}.")
-    return _labels(list(values.flat), values.shape, where) if labelled else _from_array(values, where)
+    return (
+        _labels(list(values.flat), values.shape, where) if labelled else _from_array(values, where)
+    )
 
 
 def _from_series(series: "nw.Series[Any]", where: str, labelled: bool) -> Column:
@@ -178,7 +180,7 @@ def _labels(items: list[Any], shape: tuple[int, ...], where: str) -> Column:
 def _label(item: Any, cell: "_Cell") -> str:
     if cell.kind in (None, "text"):
         return cell.value if cell.kind else ""
-    if cell.kind == "flag" or isinstance(item, Integral) and not cell.form:
+    if cell.kind == "flag" or (isinstance(item, Integral) and not cell.form):
         return str(item)
     with np.errstate(over="ignore"):
         single = np.float32(cell.value)

@@ -247,7 +247,9 @@ class Encoder:
     def unfamiliar(self, raw: Sequence[tf.Tensor]) -> tf.Tensor:
         """Says which rows lie beyond the training rows, or hold a level or a gap that none did."""
         distances, missing, counts = self.novelty(raw)
-        expected = np.isin(np.arange(len(self.centre)), self.marked) | (self.fill < self.reach.lower)
+        expected = np.isin(np.arange(len(self.centre)), self.marked) | (
+            self.fill < self.reach.lower
+        )
         strange = [distances > _BEYOND, (missing > 0) & ~(expected | (self.floor > self.ceiling))]
         return tf.reduce_any(tf.concat([*strange, counts == 0], 1), 1)
 
@@ -283,7 +285,9 @@ def _dtype(f: Field) -> tf.DType:
 
 def _trends(fields: list[Field]) -> Array:
     numeric = (f for f in fields if f.kind != "category")
-    each = [[f.kind == "date"] * (f.shape or [1])[-1] + [False] * 2 * len(f.cycles) for f in numeric]
+    each = [
+        [f.kind == "date"] * (f.shape or [1])[-1] + [False] * 2 * len(f.cycles) for f in numeric
+    ]
     return np.array([trend for own in each for trend in own], bool)
 
 

@@ -28,6 +28,8 @@ _FAR = 3.5
 _KNOTS = (0.0, 0.2, 0.5, 0.8, 0.95, 1.0)
 # A weight acts by a power law, so one slope on each side of the median is enough.
 _WEIGHT_KNOTS = (0.0, 0.5, 0.5, 1.0, 1.0, 1.0)
+# A tail costs this over its degrees of freedom. Among few rows, far ones are more likely mistakes.
+_TAIL_PRIOR = 9.0
 _SCREENED, _MOST_COVARIATES = 30, 5
 # Precisions of normal priors: on a rise of log σ, on a shift in units of σ, and on the skew.
 _SLOPE_PRIOR, _SHIFT_PRIOR, _SKEW_PRIOR = 1.0, 4.0, 30.0
@@ -301,7 +303,7 @@ class _Fit:
             noise = law.density(u) * np.where(wide, 0, widths) * (np.abs(scores) < FARTHEST)
             noise[wide] = law.cdf(ends[1]) - law.cdf(ends[0])
             total = law.clean * noise * ~self.wrong + wrong.sum(axis=0) + 1e-300
-            options.append((float(np.log(total).sum()), law, total))
+            options.append((float(np.log(total).sum()) - _TAIL_PRIOR / law.tail, law, total))
         likelihood, law, total = max(options, key=lambda option: option[0])
         state = state._replace(mixture=law, likelihood=likelihood - self._cost(state))
         return state, scores, wrong / total

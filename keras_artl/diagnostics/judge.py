@@ -168,27 +168,25 @@ class Judge:
         stuck = np.bincount(runs + 1, squares) > _STUCK_SCORE**2 * np.bincount(runs + 1)
         return np.asarray(stuck[runs + 1] & (runs >= 0))
 
-    def describe(self) -> str:
-        """Returns words such as "whole numbers from 0, noise grows with the level"."""
+    @property
+    def trend(self) -> str:
+        """Whether the noise clearly "grows" or "shrinks" with the level; else ""."""
         noise, levels = self.noise, self.noise.knots[LEVEL, [1, -2]]
         alone = replace(
             noise, covariates=noise.covariates[:1], knots=noise.knots[:1], slopes=noise.slopes[:1]
         )
-        (centre, sd), draws = (
-            alone(None, levels),
-            self.mixture.quantile(np.linspace(0.01, 0.99, 99)),
-        )
+        centre, sd = alone(None, levels)
+        draws = self.mixture.quantile(np.linspace(0.01, 0.99, 99))
         low, high = self._reading(centre + sd * draws[:, None]).std(axis=0)
-        trend = (
-            "grows" if high > _CLEAR_TREND * low else "shrinks" if low > _CLEAR_TREND * high else ""
+        return "grows" * bool(high > _CLEAR_TREND * low) + "shrinks" * bool(
+            low > _CLEAR_TREND * high
         )
-        words = [
-            self.support.describe(),
-            f"noise {trend} with the level" if trend else "even noise",
-        ]
-        if not trend and len(noise.covariates) > 1:
-            words[1] = "noise differs from row to row"
-        return ", ".join(words)
+
+    def describe(self) -> str:
+        """Returns words such as "whole numbers from 0, noise grows with the level"."""
+        even = "noise differs from row to row" if len(self.noise.covariates) > 1 else "even noise"
+        noise = f"noise {self.trend} with the level" if self.trend else even
+        return f"{self.support.describe()}, {noise}"
 
     def _reading(self, z: Any) -> Any:
         """Returns what is recorded when the exact value is `z` on the warped scale."""

@@ -12,8 +12,8 @@ from keras_artl.data.rows import Rows
 from keras_artl.data.source import Source
 from keras_artl.families.learner import Form, Learner, Recipe, refuse_unless
 from keras_artl.families.perceptrons import Ensemble, Family, Perceptrons, Sizes
-from keras_artl.families.starts import initial_weights
 from keras_artl.families.stacks import Stack
+from keras_artl.families.starts import initial_weights
 from keras_artl.selection import WIDTH
 from keras_artl.settings import Settings
 
@@ -52,9 +52,10 @@ class BuiltIn(Learner):
 
     def recipes(self, settings: Settings) -> list[Recipe]:
         size = math.prod(self.shape) + (_A_CATEGORY - 1) * len(self.levels)
-        recipes = list(_RECIPES.values())[: None if size <= _DETAILED else 2]
-        if self.levels and size > _DETAILED:
-            recipes[0] = recipes[0]._replace(pilot=(), noisiest=_EXACT)
+        smooth, table, *detailed = _RECIPES.values()
+        recipes = [smooth._replace(pilot=(), noisiest=_EXACT) if self.levels else smooth, table]
+        if size <= _DETAILED:
+            recipes = [smooth, *detailed, *[table._replace(pilot=())] * (size > _A_CATEGORY)]
         for n, usual in enumerate(recipes):
             order, power = settings.order or usual.order, settings.power or usual.power
             offset = usual.offset - 1.2 * (order - usual.order)

@@ -7,11 +7,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-_RAMPS_A_FEATURE = 40
+_RAMPS_A_FEATURE, _MOST_BESIDE_RAMPS = 40, 100
 # The vectors of all the levels hold about this many numbers, so that more levels cost no more.
 _LEVEL_WEIGHTS, _RANKS = 6000, (2, 12)
 # Up to this many levels a column, one product is quicker than gathering each row's vectors.
 _FEW_LEVELS = 16
+_LASSO_BESIDE_GAINS = 0.1
 
 
 class Sizes(NamedTuple):
@@ -60,9 +61,10 @@ class Family:
             "waves": cls(name, half, 0, width, [width]),
         }[name]
 
-    def ramps_for(self, sizes: Sizes) -> int:
-        """Returns how many ramps it has for such inputs."""
-        return min(self.ramps, _RAMPS_A_FEATURE * sizes.numeric)
+    def inputs(self, sizes: Sizes) -> tuple[int, int]:
+        """Returns how many features its dense units take, and how many ramps."""
+        features = min(sizes.numeric, _MOST_BESIDE_RAMPS) if self.ramps else sizes.numeric
+        return features, min(self.ramps, _RAMPS_A_FEATURE * features)
 
 
 class Perceptrons(keras.Layer):
@@ -167,9 +169,9 @@ class Perceptrons(keras.Layer):
         deeper = [squares(f"hidden{depth}") for depth in range(1, len(self.family.hidden))]
         looked_up = [squares("levels"), squares("mix")] if self.sizes.levels else []
         ridge = tf.concat([first, *deeper, *looked_up, squares("output")], -1)
-        if self.family.ramps and LASSO < 1:
-            ridge = tf.concat([ridge, groups[0]], -1)
-            groups = [groups[0] * LASSO**2]
+        if self.family.ramps:
+            # The inputs' gains already weigh the features, so the lasso is light.
+            ridge, groups = tf.concat([ridge, groups[0]], -1), [groups[0] * _LASSO_BESIDE_GAINS**2]
         terms = tf.concat([tf.sqrt(tf.concat(groups, -1) + 1e-8), ridge / 2], -1)
         return tf.reduce_sum(w["fixed_decay"] * terms)
 
@@ -194,7 +196,7 @@ class Ensemble(keras.Layer):
 def shapes(family: Family, sizes: Sizes) -> dict[str, tuple[int, ...]]:
     """Returns the shape of each variable of one member."""
     features, outputs = sizes.numeric, sizes.outputs
-    inputs = features + family.ramps_for(sizes)
+    inputs = sum(family.inputs(sizes))
     own: dict[str, tuple[int, ...]] = {
         "smooth": (inputs, family.smooth),
         "smooth_bias": (1, family.smooth),
@@ -226,9 +228,6 @@ def _ramped(x: tf.Tensor, ramps: tf.Tensor) -> tf.Tensor:
     feature, slope, offset, low, high = tf.unstack(ramps[0])
     lines = tf.gather(x, tf.cast(feature, tf.int32), axis=-1) * slope + offset
     return tf.minimum(tf.maximum(lines, low), high)
-
-
-LASSO = 0.0
 
 
 def _silu(x: tf.Tensor) -> tf.Tensor:

@@ -12,7 +12,8 @@ _FREQUENCIES = (1.0, 10.0)
 # room for a column that acts only with others.
 _GAIN_POWER, _LEAST_SHARE = 0.35, 0.02
 _FEWEST_RAMPS, _MOST_RAMPS, _ROWS_A_RAMP = 3, 64, 8
-RS, CS, MIX = 1.0, 1.0, 1.0
+# The sd of a feature's ramps together, beside its own.
+_RAMP_HEIGHT = 0.7
 
 
 def initial_weights(
@@ -33,15 +34,21 @@ def initial_weights(
     if family.ramps or levels:
         gains, code_gains = np.split(_gains(x, codes, y), [sizes.numeric])
     if family.ramps:
-        w["fixed_ramps"][:] = _ramps(x, gains, family.ramps_for(sizes))
-        reach = 2 * np.sqrt(max(2 * np.square(gains).sum(), 1))
+        features, ramps = family.inputs(sizes)
+        taken = np.sort(np.argsort(-gains, kind="stable")[:features])
+        gains = gains[taken] / max(
+            1, np.sqrt(np.square(gains[taken]).sum() / (features + len(levels)))
+        )
+        lines = _ramps(x[:, taken], gains, ramps)
+        lines[0] = taken[lines[0].astype(int)]
+        w["fixed_ramps"][:], reach = lines, 2 * np.sqrt(max(2 * np.square(gains).sum(), 1))
     if levels:
         counts = [np.bincount(c, minlength=n)[:n] for c, n in zip(codes.T, levels, strict=True)]
         shares = np.concatenate([own / max(own.sum(), 1) for own in counts])
-        w["fixed_levels"][:] = np.column_stack([CS * np.repeat(code_gains, levels), shares])
+        w["fixed_levels"][:] = np.column_stack([np.repeat(code_gains, levels), shares])
         # The vectors start at zero, which is where a level that no row holds must stay.
         mix = w["mix"][..., sizes.outputs :]
-        mix[:] = random.normal(0, MIX * sizes.rank**-0.5, mix.shape)
+        mix[:] = random.normal(0, sizes.rank**-0.5, mix.shape)
     w["smooth"] = random.normal(0, 1 / reach, w["smooth"].shape)
     w["smooth_bias"] = random.normal(0, 0.5, w["smooth_bias"].shape)
     for name in (f"hidden{depth}" for depth in range(len(family.hidden))):
@@ -80,7 +87,7 @@ def _ramps(x: Array, gains: Array, count: int) -> Array:
     for n, own in zip(*np.unique(won // _MOST_RAMPS, return_counts=True), strict=True):
         knots = _knots(ordered[:, n], own)
         rises = np.clip((x[:, n, None] - knots[:-1]) / np.diff(knots), 0, 1)
-        height = RS * gains[n] / np.sqrt(rises.var(axis=0).sum())
+        height = _RAMP_HEIGHT * gains[n] / np.sqrt(rises.var(axis=0).sum())
         slopes, lows = height / np.diff(knots), -height * rises.mean(axis=0)
         parts = zip(slopes, lows - slopes * knots[:-1], lows, lows + height, strict=True)
         lines += [(n, *part) for part in parts]

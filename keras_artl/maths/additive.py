@@ -61,7 +61,9 @@ def variances(codes: Array, y: Array, counted: Array) -> tuple[Array, Array]:
         effects, fitted = effects + length * step, fitted + length * change
         # The effects that each column would take if it alone could move.
         alone = effects + (1 - length) * step
-        squares, freedom = (np.add.reduceat(a, firsts) for a in (alone**2, counts / (counts + ridge)))
+        squares, freedom = (
+            np.add.reduceat(a, firsts) for a in (alone**2, counts / (counts + ridge))
+        )
         prior = (squares + noise / total) / (freedom + 1)
     squares = counts * (effects**2 + noise / (counts + ridge))
     return np.add.reduceat(squares, firsts) / total * spread**2, residuals * spread

@@ -99,16 +99,16 @@ def choose(problem: Problem, progress: Progress) -> Choice:
     return Choice(selection, [weights], sample.targets, seed, _or_none(_outside(supports, source)))
 
 
-def explore(
-    problem: Problem, folds: int, progress: Progress
-) -> tuple[Findings, Array]:
+def explore(problem: Problem, folds: int, progress: Progress) -> tuple[Findings, Array]:
     """Runs a search, and returns it with the numbers of the rows that it used."""
     rows, learner, settings, seed, _ = problem
     source, random = rows.source, np.random.default_rng(seed)
     advice = " Give numbers for `strength` and `keep` to fit without a search."
     source.require(MIN_SEARCH_ROWS, "Cross-validation", advice)
     numbers = rows.sample(random)
-    progress.stage("first look", _SCOUTING * source.y.shape[1], _SEARCHING * effort_for(len(numbers)))
+    progress.stage(
+        "first look", _SCOUTING * source.y.shape[1], _SEARCHING * effort_for(len(numbers))
+    )
     sample = rows.take(numbers)
     sightings = _sightings(problem, sample, curved=settings.standardize)
     warp = Warp.joined([seen.warp for seen in sightings])
@@ -152,7 +152,9 @@ def conclude(
     report = panel.report(found.judges, rows, expected, True, leeway)
     judges, clean = panel.covering(found.judges, report, settings), source.share(report.clean)
     suspects = (report.probabilities > SUSPECT) & source.counted
-    keeps = np.clip(1 - source.share(suspects), settings.keep or 0.5, settings.keep or settings.max_keep).tolist()
+    keeps = np.clip(
+        1 - source.share(suspects), settings.keep or 0.5, settings.keep or settings.max_keep
+    ).tolist()
     selection = Selection(blocks, keeps, found.candidates, len(numbers), leader.folds)
     supports = [judge.support for judge in judges]
     aside = _outside(supports, source)

@@ -28,10 +28,12 @@ from keras_artl.training.progress import JUDGING, TRACING, Progress
 
 _PILOTS = 3
 _PILOT_BOUND = 0.1
+# A few mistakes among few rows pass for a heavy tail until a fit has been made without them.
+_PILOT_STRAYS = 0.03
 # Under absolute loss, rows of this weight win only where they are nearly alone: at a narrow peak
 # that the scout missed, but not among good rows.
 _SUSPECT_WEIGHT = 0.15
-_GOOD = 1.1
+_GOOD, _BEHIND = 1.1, 1.5
 # To train on a wrong row costs more than to leave out a good one, so this probability is enough.
 SUSPECT = 0.2
 # The plain scale must cut the error of the scout's by this share, over the root of the rows.
@@ -137,10 +139,13 @@ class Search:
             changed = self._judge(pilot=True, spare=pilot > 0, rescale=pilot == 0)
             if changed < 0.01:
                 break
+        hopeless = self._hopeless()
         if self._curved:
             self._try_plain()
         self._rescale()
-        self.contenders = [c for c in field if self._noise().min() < c.recipe.noisiest]
+        self.contenders = [
+            c for c in field if c not in hopeless and self._noise().min() < c.recipe.noisiest
+        ]
         self._restart(float(self._noise() @ self.targets.emphasis) / len(self.judges))
         self._train(_COARSE, self._bounds())
         self._judge(pilot=False, rescale=True)
@@ -183,12 +188,16 @@ class Search:
         self._deviations = self.targets.scale * spreads
 
     def _try_plain(self) -> None:
-        """Races the leading family on both scales, and keeps for each output the better one."""
+        """Races the leading family on both scales, unless the pilots' noise is even as it is."""
         leaders = [contender for contender, _ in self.picks]
         self.contenders = [max(self.contenders, key=leaders.count)]
         columns = zip(self._y.T, self.counted.T, strict=True)
         plain = [Warp(*robust.middle_and_scale(y[own])) for y, own in columns]
-        scales, errors = (self._warps, plain), []
+        uneven = [bool(judge.trend) or not judge.warp.plain for judge in self.judges]
+        scales, errors = ([(plain, self._warps)[u][n] for n, u in enumerate(uneven)], plain), []
+        if all(warp.plain for warp in scales[0]):
+            self._use(plain)
+            return
         for warps in scales:
             self._use(warps)
             self._rescale()
@@ -302,7 +311,9 @@ class Search:
         self.judges, self.flagged = [], np.zeros_like(before)
         most = _MOST_FLAGGED if self.settings.keep is None else 1 - self.settings.keep
         z = self.targets.encode(self._y)
-        for output, (every, rows) in enumerate(readings(replace(self.rows, targets=self.targets), self.expected)):
+        for output, (every, rows) in enumerate(
+            readings(replace(self.rows, targets=self.targets), self.expected)
+        ):
             own, least = every.take(rows), ROUGH if pilot else estimation.LEAST_MISTAKE
             support = estimation.support_of(
                 own.y, before[rows, output], self.settings.bounds_of(output)
@@ -315,7 +326,7 @@ class Search:
             judge, _ = estimation.estimate(
                 every.take(loose), support, warps, least, trusted=trusted, loyal=pilot
             )
-            verdict = judge.verdict(own, self.leeway[rows, output])
+            verdict = judge.wary(_PILOT_STRAYS * pilot).verdict(own, self.leeway[rows, output])
             flagged = verdict.probability > SUSPECT
             if pilot:
                 y, residuals = z[rows, output], (z - mean)[rows, output]
@@ -332,12 +343,20 @@ class Search:
         self.targets = self.targets.within([judge.support for judge in self.judges], self.settings)
         return float(np.mean(before != self.flagged))
 
+    def _by_contender(self, errors: Array) -> list[tuple[Contender, Array]]:
+        ends = np.cumsum([len(contender.rungs) for contender in self.contenders])
+        return list(zip(self.contenders, np.split(errors, ends[:-1]), strict=True))
+
+    def _hopeless(self) -> list[Contender]:
+        """Returns the contenders whose pilots are too far behind to catch up."""
+        errors = self._errors(self._predictions, pilot=True)
+        return [c for c, own in self._by_contender(errors) if own.min() > _BEHIND * errors.min()]
+
     def _narrow(self) -> None:
         """Drops the hopeless contenders, and moves the others' ladders to their best rungs."""
         errors = self._errors(self._predictions)
         left = []
-        by_contender = np.split(errors, np.cumsum([len(c.rungs) for c in self.contenders])[:-1])
-        for contender, own in zip(self.contenders, by_contender, strict=True):
+        for contender, own in self._by_contender(errors):
             picked = sum(owner is contender for owner, _ in self.picks)
             if picked >= _LEAST_SHARE * len(self.picks) or own.min() == errors.min():
                 contender.zoom(own)

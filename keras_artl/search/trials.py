@@ -207,11 +207,16 @@ class Trials:
                 residuals = step.by_row(tf.where(shares > 0, residuals, 0.0))
                 left = optimizer.update_xi(xi, rows, residuals, step.by_row(shares)).left
                 pull = 2 * step.by_member(left, members.size)
-                columns, elapsed = members.size * y.shape[1], tf.cast(optimizer.iterations, tf.int32)
+                columns, elapsed = (
+                    members.size * y.shape[1],
+                    tf.cast(optimizer.iterations, tf.int32),
+                )
                 tf.cond(elapsed % epoch_steps == 0, lambda: xi.refresh(True, columns), lambda: None)
             else:
                 pull = step.bounded_pull(residuals, bound)
-            step.descend(optimizer, tape, variables, predictions, shares * pull, regularisers, held=held)
+            step.descend(
+                optimizer, tape, variables, predictions, shares * pull, regularisers, held=held
+            )
             return []
 
         return repeat(tf.shape(batches)[0], stride)

@@ -19,7 +19,8 @@ from keras_artl.training.loop import Graph, Pacer, repeat
 
 _SHORT_EPOCH = 32
 _REFRESHES = 8
-_AFTER_SEARCH = 0.1
+# The share of the usual steps that is left after a search on all the rows, and on a sample.
+_AFTER_SEARCH, _AFTER_SAMPLE = 0.1, 0.4
 _USUAL_WEIGHTS = 20_000
 
 Unpack = Callable[[tf.Tensor], Nest]
@@ -48,14 +49,15 @@ class Layout(NamedTuple):
         """Steps an epoch."""
         return math.ceil(self.used / self.size)
 
-    def epochs(self, trained: bool) -> int:
-        """Returns enough epochs to converge: fewer for members that the search has `trained`."""
+    def epochs(self, searched: int) -> int:
+        """Returns enough epochs to converge, for members that have `searched` so many rows."""
+        share = _AFTER_SEARCH if searched == self.used else _AFTER_SAMPLE if searched else 1
         steps = 3000 * max(self.used / 1000, 1.0) ** 0.3
-        return math.ceil(steps * (_AFTER_SEARCH if trained else 1) / self.steps)
+        return math.ceil(steps * share / self.steps)
 
-    def cost(self, epochs: int | None, trained: bool, weights: int = _USUAL_WEIGHTS) -> float:
+    def cost(self, epochs: int | None, searched: int, weights: int = _USUAL_WEIGHTS) -> float:
         """Returns the nominal seconds of a final fit. A step has the penalty to work out too."""
-        steps = self.steps * (self.epochs(trained) if epochs is None else epochs)
+        steps = self.steps * (self.epochs(searched) if epochs is None else epochs)
         return progress.TRACING + progress.training_cost(1.5 * steps, self.size, weights)
 
     def batches(self, order: Array) -> Array:
