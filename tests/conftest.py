@@ -49,7 +49,7 @@ def on_frame():
     return model, frame, y, truth
 
 
-QUICK = ("trimming", "variation", "sgsd", "files", "noise_model", "inputs")
+QUICK = ("trimming", "variation", "sgsd", "files", "noise_model", "inputs", "columns")
 
 
 def pytest_collection_modifyitems(items):

@@ -124,11 +124,15 @@ def test_units_do_not_reach_the_network(offset, stretch, unit):
 
 
 @pytest.mark.parametrize(("rows", "value"), [(1, 1e6), (40, -9999), (40, -999)])
-def test_a_wild_feature_value_is_read_as_missing(rows, value):
+def test_a_wild_feature_value_stretches_nothing_and_is_no_gap(rows, value):
     x = np.random.default_rng(0).uniform(0, 500, 200)
-    wild, missing = (np.where(np.arange(200) < rows, v, x) for v in (value, np.nan))
-    np.testing.assert_array_equal(encoded(wild, x), encoded(missing, x))
-    assert np.ptp([corner[0] for corner in pose(wild, x).encoder.domain()[:2]]) < 4
+    wild, missing = (encoded(np.where(np.arange(200) < rows, v, x), x) for v in (value, np.nan))
+    np.testing.assert_array_equal(wild[rows:], missing[rows:])
+    span = np.ptp(wild[rows:, 0])
+    edge = wild[rows:, 0].max() if value > 0 else wild[rows:, 0].min()
+    assert wild[:rows, 0] == pytest.approx(edge + np.sign(value) * span / 2, rel=1e-5)
+    corners = pose(np.where(np.arange(200) < rows, value, x), x).encoder.domain()[:2]
+    assert np.ptp([corner[0] for corner in corners]) == pytest.approx(span)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +163,7 @@ def test_pandas_and_polars_frames_of_every_kind_agree():
     problem = pose(frame, y)
     smooth = {
         n
-        for n, c in zip(problem.encoder.names, problem.encoder.domain().continuous, strict=True)
+        for n, c in zip(problem.encoder.names, problem.encoder.domain().continuous, strict=False)
         if c
     }
     waves = {f"time: {kind} {cycle}" for kind in ("sin", "cos") for cycle in ("day", "week")}

@@ -130,7 +130,7 @@ def test_flags_limits_and_intervals_suit_each_kind_of_noise(name):
     assert flagged[~wrong].mean() <= 0.01
     assert np.mean(flagged != ((y < verdict.lower) | (y > verdict.upper))) < 0.003
     score = np.quantile([judge.exact_scores(rows._replace(y=fresh)) for fresh in clean[:9]], 0.9)
-    lower, upper = judge.interval(x, rows.expected, score)
+    lower, upper = judge.interval(x, rows.expected, 0.0, score)
     assert np.mean((lower <= clean + 1e-9) & (clean <= upper + 1e-9)) > 0.88
 
 

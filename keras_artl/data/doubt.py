@@ -39,13 +39,13 @@ class Doubt:
         packed = packed.reshape(len(z), -1, packed.shape[-1]).mean(axis=1)
         channels, numeric = len(encoder.centre), encoder.numeric
         codes = np.column_stack([additive.binned(packed[:, :channels]), packed[:, numeric:]])
-        effects, residuals = additive.variances(codes.astype(int), z, counted)
+        effects, by_level, residuals = additive.variances(codes.astype(int), z, counted)
         rest = np.sum(residuals**2, axis=0) / counted.sum(axis=0)
         beyond = effects[:channels] + rest / len(effects)
         missing, gaps = beyond.copy(), packed[:, numeric - len(encoder.marked) : numeric].T
         excess = gaps @ (residuals**2 - rest * counted) + _PRIOR_ROWS * beyond[encoder.marked]
         missing[encoder.marked] = np.maximum(excess, 0) / (gaps @ counted + _PRIOR_ROWS)
-        return cls(beyond, np.minimum(missing, beyond), effects[channels:])
+        return cls(beyond, np.minimum(missing, beyond), np.maximum(effects, by_level)[channels:])
 
     def sd(self, encoder: Encoder, raw: Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns the sd that adds to the noise, shaped (rows, outputs)."""

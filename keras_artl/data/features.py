@@ -221,7 +221,7 @@ class Encoder:
         return tf.concat(parts, -1)
 
     def table(self, x: tf.Tensor) -> tf.Tensor:
-        """Flattens what the network receives, with markers of the commonest levels for any codes."""
+        """Flattens what the network receives. Codes become markers of the commonest levels."""
         x = tf.reshape(x, [-1, math.prod(self.shape)])
         if not self.levels:
             return x
@@ -239,7 +239,7 @@ class Encoder:
             scaled, present = self._scaled(raw)
             inner = list(range(1, len(self.shape)))
             distances = tf.reduce_mean(self.reach.distances(scaled), inner)
-            missing = tf.reduce_mean(tf.cast(~present, tf.float64), inner)
+            missing = tf.reduce_mean(1 - tf.cast(present, tf.float64), inner)
         pairs = zip(self._categories, self._codes(raw), strict=True)
         counts = [tf.gather(np.append(f.shares, 0) * f.rows, codes)[:, None] for f, codes in pairs]
         return distances, missing, tf.concat([none, *counts], 1)
@@ -258,7 +258,7 @@ class Encoder:
         return self.unpack(self.pack(raw))
 
     def _scaled(self, raw: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the channels, with any value of the main range in a gap, and which are present."""
+        """Returns the channels, with a harmless value in each gap, and which are present."""
         numbers = _numbers(self.fields, raw)
         present = (numbers >= self.floor) & (numbers <= self.ceiling)
         # Centre in float64: a timestamp loses its seconds in float32.

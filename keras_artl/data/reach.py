@@ -73,4 +73,4 @@ class Reach:
 
 
 def _sided(sign: tf.Tensor, pair: Array) -> tf.Tensor:
-    return tf.where(sign < 0, *map(tf.constant, pair))
+    return tf.where(sign < 0, tf.constant(pair[0]), tf.constant(pair[1]))

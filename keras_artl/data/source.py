@@ -14,6 +14,9 @@ from keras_artl.data import columns, fields, streams
 from keras_artl.data.fields import Field
 from keras_artl.limits import MAX_OUTPUTS, MIN_ROWS, check_number
 
+# Six blocks a fold, so that few lie at an end of time. A handful of dates acts as a category.
+_BLOCKS, _FEWEST_DATES = 30, 10
+
 
 @dataclass(frozen=True, eq=False)
 class Source:
@@ -39,6 +42,24 @@ class Source:
         present: Array = ~np.isnan(self.y)
         weights = self.sample_weight
         return present if weights is None else present & (weights[:, None] > 0)
+
+    @cached_property
+    def blocks(self) -> Array | None:
+        """The `groups`, or else blocks of time: rows close in time share their noise.
+
+        Of several dates, the one that the rows' order follows most closely is taken for their time.
+        """
+        dates = [
+            values
+            for f, values in zip(self.fields, self.values, strict=True)
+            if f.kind == "date" and len(np.unique(values)) >= _FEWEST_DATES
+        ]
+        if self.groups is not None or not dates:
+            return self.groups
+        time = max(dates, key=lambda values: abs(np.nansum(np.sign(np.diff(values)))))
+        known = ~np.isnan(time)
+        edges = np.quantile(time[known], np.arange(1, _BLOCKS) / _BLOCKS, method="lower")
+        return np.where(known, np.searchsorted(edges, time), _BLOCKS + np.arange(len(time)))
 
     def take(self, rows: slice | Array) -> "Source":
         """Returns some of the rows."""

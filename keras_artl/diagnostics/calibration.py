@@ -9,9 +9,11 @@ import tensorflow as tf
 from keras_artl.arrays import Array
 from keras_artl.data.rows import Rows
 from keras_artl.diagnostics import panel
-from keras_artl.diagnostics.judge import Judge
+from keras_artl.diagnostics.judge import Judge, Readings
 
 COVERAGE = 0.9
+# About how many numbers are fitted to the same residuals: the noise's, and the choice of members.
+_FITTED = 6
 _BIN_RATIO, _SMALLEST_BIN = 1.02, 1e-3
 
 
@@ -29,7 +31,7 @@ class Calibration:
         some = rows.sample(np.random.default_rng(0))
         outputs = panel.readings(rows.take(some), expected[some])
         scores = [
-            np.sort(judge.exact_scores(own.take(kept)))
+            np.sort(judge.exact_scores(own.take(kept))) * _allowance(own.take(kept))
             for judge, (own, _), kept in zip(judges, outputs, clean[some].T, strict=True)
         ]
         return cls(judges, scores, [np.arange(1, len(s) + 1) for s in scores]).binned()
@@ -117,6 +119,11 @@ class Evidence:
             for judge, stretch in zip(self.calibration.judges, stretches, strict=True)
         ]
         return replace(self, fitted=then), replace(self.calibration, judges=judges)
+
+
+def _allowance(rows: Readings) -> float:
+    """Widens the scores of rows that share their noise, since they show less of it."""
+    return 1 + _FITTED * (rows.redundancy - 1) / max(len(rows.y), 1)
 
 
 def _bound(bounds: Array, within: Array, coverage: float) -> float:

@@ -25,6 +25,8 @@ _WILDEST = 40
 _NOISIEST = 300
 # Lumps start from the rows beyond this score.
 _FAR = 3.5
+# A code is held by this many rows, this many times the bulk of the values away.
+_CODE_ROWS, _CODE_SPANS = 3, 4
 _KNOTS = (0.0, 0.2, 0.5, 0.8, 0.95, 1.0)
 # A weight acts by a power law, so one slope on each side of the median is enough.
 _WEIGHT_KNOTS = (0.0, 0.5, 0.5, 1.0, 1.0, 1.0)
@@ -142,7 +144,7 @@ class _Fit:
         self.residuals, self.doubt = self.z - self.level, rows.doubt * warp.slope(rows.expected)
         # Where the start measures the noise: an exact zero in a pile says nothing about it.
         inside = np.isfinite(self.high - self.low)
-        self.wrong = support.beyond(rows.y, stated=True) | (_cut_off(rows) & inside)
+        self.wrong = support.beyond(rows.y, stated=True) | (_codes(rows) & inside)
         self.free = inside if inside.sum() >= 5 else np.ones(len(inside), bool)
         rough = robust.MAD_TO_SD * np.median(np.abs(self.residuals[self.free]))
         edges = np.quantile(self.level, [0.01, 0.99])
@@ -164,7 +166,7 @@ class _Fit:
         self.knots = np.quantile(table[:, self.columns], _KNOTS, axis=0).T
         self.knots[self.columns == WEIGHT] = np.quantile(table[:, WEIGHT], _WEIGHT_KNOTS)
         self.ramps = ramps(table[:, self.columns], self.knots)
-        self.toll = 7.5 + np.log(table.shape[1])
+        self.toll, self.redundancy = 7.5 + np.log(table.shape[1]), rows.redundancy
 
     def core(self) -> _State:
         """Takes the densest half of the residuals for the noise."""
@@ -322,7 +324,7 @@ class _Fit:
         )
         gains = (slopes * steps[..., 0]).sum(1) / 2
         gains[[*chosen, *[LEVEL] * self.even]] = 0
-        return int(gains.argmax()) if gains.max() > self.toll else None
+        return int(gains.argmax()) if gains.max() > self.toll * self.redundancy else None
 
     def _cost(self, state: _State) -> float:
         """Returns the price of the parameters. Half the rows or more cannot be mistakes."""
@@ -332,12 +334,12 @@ class _Fit:
         return float(lumps + priors / 2 + self.toll * len(chosen) + (mixture.clean < 0.5) * 1e9)
 
 
-def _cut_off(rows: Readings) -> Array:
-    """Says which targets a wide gap parts from the rest, and from what is expected of them."""
-    low, high = robust.fences(np.sort(rows.y))
-    apart = (rows.y < low) | (rows.y > high)
+def _codes(rows: Readings) -> Array:
+    """Says which targets are one value many times over, far from the rest and from the expected."""
+    values, own, counts = np.unique(rows.y, return_inverse=True, return_counts=True)
+    span = np.ptp(np.quantile(values, [0.2, 0.8], method="nearest"))
     misses = np.abs(rows.y - rows.expected) - _FAR * rows.doubt
-    return np.asarray(apart & (misses > np.ptp(rows.y[~apart])))
+    return np.asarray((counts[own] >= _CODE_ROWS) & (misses > _CODE_SPANS * span) & (span > 0))
 
 
 def _densest_half(values: Array) -> tuple[float, float]:

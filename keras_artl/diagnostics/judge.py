@@ -25,7 +25,7 @@ class Readings(NamedTuple):
     """One output's rows: a table of features, targets in y's units, and log `sample_weight`.
 
     `doubt` is the sd that the model's ignorance adds to the noise, in y's units too. `trends` are
-    the features that run with time.
+    the features that run with time, and rows of one of the `blocks` may share their noise.
     """
 
     x: Array
@@ -34,11 +34,20 @@ class Readings(NamedTuple):
     weight: Array | None = None
     doubt: Array | float = 0.0
     trends: tuple[int, ...] = ()
+    blocks: Array | None = None
 
     def take(self, rows: Array) -> "Readings":
         """Returns some of the rows."""
         parts: list[Any] = [part[rows] if isinstance(part, np.ndarray) else part for part in self]
         return Readings(*parts)
+
+    @property
+    def redundancy(self) -> float:
+        """How many rows say as much as one independent row would: the design effect."""
+        if self.blocks is None:
+            return 1.0
+        ranks = np.argsort(np.argsort(self.y - self.expected)) - (len(self.y) - 1) / 2
+        return max(1.0, np.sum(np.bincount(self.blocks, ranks) ** 2) / (ranks @ ranks + 1e-9))
 
 
 class Verdict(NamedTuple):

@@ -21,9 +21,12 @@ def readings(rows: Rows, expected: Array) -> list[tuple[Readings, Array]]:
     weight = None if source.sample_weight is None else np.log(source.sample_weight + 1e-300)
     doubts = np.asarray(rows.targets.doubts(rows.encoder, rows.raw, tf.constant(expected)))
     outputs = zip(source.y.T, source.counted.T, expected.T, doubts.T, strict=True)
-    trends = tuple(np.flatnonzero(rows.encoder.drifts))
+    trends = tuple(np.flatnonzero(rows.encoder.drifts).tolist())
     return [
-        (Readings(x, np.where(counted, y, np.nan), own, weight, doubt, trends), counted)
+        (
+            Readings(x, np.where(counted, y, np.nan), own, weight, doubt, trends, source.blocks),
+            counted,
+        )
         for y, counted, own, doubt in outputs
     ]
 

@@ -83,9 +83,9 @@ class OutlierReport:
     def to_frame(self) -> Any:
         """Returns a pandas DataFrame with the user's index.
 
-        Its columns are `observed`, `expected`, `score`, `outlier`, `probability`, `reason`, `lower`,
-        `upper` and `unfamiliar`. With several outputs each has its own of the first eight, as in
-        `score_y0`, and the middle four also cover the row.
+        Its columns are `observed`, `expected`, `score`, `outlier`, `probability`, `reason`,
+        `lower`, `upper` and `unfamiliar`. With several outputs each has its own of the first eight,
+        as in `score_y0`, and the middle four also cover the row.
         """
         import pandas as pd
 

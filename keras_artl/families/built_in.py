@@ -20,14 +20,14 @@ from keras_artl.settings import Settings
 _LADDER = np.linspace(-5.5, -1.9, 4)
 _RECIPES = {
     "smooth": Recipe("smooth", 2, 2.0, _LADDER, (-4.4, -2.2), -0.3),
-    "table": Recipe("table", 1, 1.0, np.array([0.1, 1.1]), (-4.4, -3.2), 0.0, 0.5, True),
+    "table": Recipe("table", 1, 1.0, np.array([-0.2, 0.9]), (-4.4, -3.2), 0.0, 0.5, True),
     "steps": Recipe("steps", 1, 1.0, _LADDER, (-5.2, -4.0), 1.5),
-    "waves": Recipe("waves", 2, 2.0, _LADDER, (-5.5, -3.1), -1.5),
+    "waves": Recipe("waves", 2, 2.0, _LADDER, (-5.5, -3.1), -2.5),
 }
 # Rows can show fine detail in this many dimensions. A column of categories splits them like three.
 _DETAILED, _A_CATEGORY = 6, 3
-# Beside categories, a smooth network beats the table's only on data that is nearly exact.
-_EXACT = 0.02
+# A smooth network gains nothing on the table's in much noise, or beside categories in any at all.
+_NOISY, _EXACT = 0.5, 0.02
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class BuiltIn(Learner):
     def recipes(self, settings: Settings) -> list[Recipe]:
         size = math.prod(self.shape) + (_A_CATEGORY - 1) * len(self.levels)
         smooth, table, *detailed = _RECIPES.values()
-        recipes = [smooth._replace(pilot=(), noisiest=_EXACT) if self.levels else smooth, table]
+        recipes = [smooth._replace(noisiest=_EXACT if self.levels else _NOISY), table]
         if size <= _DETAILED:
             recipes = [smooth, *detailed, *[table._replace(pilot=())] * (size > _A_CATEGORY)]
         for n, usual in enumerate(recipes):

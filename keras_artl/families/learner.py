@@ -20,13 +20,13 @@ from keras_artl.settings import Settings
 class Recipe(NamedTuple):
     """A family and a penalty for the search to try, at λ = 10^(rung + offset) along a ladder.
 
-    The `pilot` rungs are few, and only have to fit well enough to show which rows are wrong. A recipe
-    without any joins after the pilots.
+    The `pilot` rungs are few, and only have to fit well enough to show which rows are wrong.
+    A recipe without any joins after the pilots.
 
     Attributes:
         pace: How many times the usual steps its members need.
         follows_noise: Whether the ladder counts from log10 of the noise's variance over the rows.
-        noisiest: It can win only while the pilots leave less than this share of the variance.
+        noisiest: It can win only where a quick fit leaves less than this share of the variance.
     """
 
     name: str

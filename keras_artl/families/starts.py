@@ -66,7 +66,7 @@ def _gains(x: Array, codes: Array, y: Array) -> Array:
     """Returns a factor for each column, by how much it matters. Their squares average 1."""
     rows = spaced(len(y), x.shape[1] + codes.shape[1])
     table = np.column_stack([additive.binned(x[rows]), codes[rows]])
-    effects, residuals = additive.variances(table, y[rows], np.ones(y[rows].shape, bool))
+    effects, _, residuals = additive.variances(table, y[rows], np.ones(y[rows].shape, bool))
     # What chance alone would give a column must not set it apart.
     effects = (effects + 10 * residuals.var(axis=0) / len(rows)).mean(axis=1) + 1e-12
     gains = (effects / effects.mean() + _LEAST_SHARE) ** _GAIN_POWER

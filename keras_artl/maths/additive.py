@@ -1,5 +1,7 @@
 """How much each column matters, by a model that adds up one shrunken effect for each column."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy.sparse import csr_array
 
@@ -11,8 +13,16 @@ _BINS, _SWEEPS = 12, 20
 _LARGEST = 4.0
 
 
+class Variances(NamedTuple):
+    """Of each column's effect, over the rows and over its levels. Shaped (columns, outputs)."""
+
+    by_row: Array
+    by_level: Array
+    residuals: Array
+
+
 def binned(x: Array) -> Array:
-    """Numbers the values of each column by their quantile. A value that many rows hold has a bin."""
+    """Numbers each column's values by their quantile. A value that many rows hold has a bin."""
     codes = np.empty(x.shape, np.int64)
     edges = np.quantile(x, np.arange(1, _BINS) / _BINS, axis=0, method="lower")
     for column, own in enumerate(map(np.unique, edges.T)):
@@ -23,8 +33,8 @@ def binned(x: Array) -> Array:
     return codes
 
 
-def variances(codes: Array, y: Array, counted: Array) -> tuple[Array, Array]:
-    """Returns the variance of each column's effect, shaped (columns, outputs), and the residuals.
+def variances(codes: Array, y: Array, counted: Array) -> Variances:
+    """Fits the effects.
 
     Each effect is random, with a variance that is estimated as it goes. So a column gains nothing
     from having many levels. All the columns move at once, which shares credit among the correlated.
@@ -65,5 +75,10 @@ def variances(codes: Array, y: Array, counted: Array) -> tuple[Array, Array]:
             np.add.reduceat(a, firsts) for a in (alone**2, counts / (counts + ridge))
         )
         prior = (squares + noise / total) / (freedom + 1)
-    squares = counts * (effects**2 + noise / (counts + ridge))
-    return np.add.reduceat(squares, firsts) / total * spread**2, residuals * spread
+    effects -= (np.add.reduceat(counts * effects, firsts) / total)[owner]
+    squares = (effects**2 + noise / (counts + ridge)) * spread**2
+    by_row, by_level = (
+        np.add.reduceat(w * squares, firsts) / np.maximum(np.add.reduceat(w, firsts), 1)
+        for w in (counts, 1.0 * (counts > 0))
+    )
+    return Variances(by_row, by_level, residuals * spread)

@@ -20,7 +20,7 @@ from keras_artl.maths import robust
 from keras_artl.maths.variation import Sampler
 from keras_artl.maths.warp import Warp
 from keras_artl.search.contenders import Contender
-from keras_artl.search.folds import assign_folds, groups_of
+from keras_artl.search.folds import assign_folds
 from keras_artl.search.rounds import SUSPECT, Findings, Search, effort_for
 from keras_artl.search.scout import Sighting, scout
 from keras_artl.search.trials import Course, Task
@@ -116,7 +116,7 @@ def explore(problem: Problem, folds: int, progress: Progress) -> tuple[Findings,
     sample = replace(sample, targets=targets.within([s.judge.support for s in sightings], settings))
     runs = stuck_runs(np.where(source.counted, source.y, np.nan))[numbers]
     twins = np.column_stack([sample.x.reshape(len(numbers), -1), sample.y])
-    split = assign_folds(twins, runs, groups_of(sample.source), folds, random)
+    split = assign_folds(twins, runs, sample.source.blocks, folds, random)
     task = Task.of(sample, sample.source.counted, split, problem.sampler)
     field = [Contender.of(learner, recipe, settings, task) for recipe in learner.recipes(settings)]
     search = Search(field, task, sample, runs, sightings, settings, progress)

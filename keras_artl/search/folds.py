@@ -5,28 +5,6 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from keras_artl.arrays import Array
-from keras_artl.data.source import Source
-
-# Six blocks a fold, of which few lie at an end of time. Fewer dates than folds could use are labels.
-_BLOCKS, _FEWEST_DATES = 30, 10
-
-
-def groups_of(source: Source) -> Array | None:
-    """Returns the user's groups, or else blocks of time: rows close in time share their noise.
-
-    Of several dates, the one that the rows' order follows most closely is taken for their time.
-    """
-    dates = [
-        values
-        for f, values in zip(source.fields, source.values, strict=True)
-        if f.kind == "date" and len(np.unique(values)) >= _FEWEST_DATES
-    ]
-    if source.groups is not None or not dates:
-        return source.groups
-    time = max(dates, key=lambda values: abs(np.nansum(np.sign(np.diff(values)))))
-    known = ~np.isnan(time)
-    edges = np.quantile(time[known], np.arange(1, _BLOCKS) / _BLOCKS, method="lower")
-    return np.where(known, np.searchsorted(edges, time), _BLOCKS + np.arange(len(time)))
 
 
 def assign_folds(

@@ -20,7 +20,7 @@ from keras_artl.maths import robust
 from keras_artl.maths.warp import Warp
 from keras_artl.search import consensus
 from keras_artl.search.contenders import Contender, train_all
-from keras_artl.search.scout import ROUGH, Sighting
+from keras_artl.search.scout import ROUGH, Sighting, rivals
 from keras_artl.search.trials import Course, Task
 from keras_artl.selection import Candidate
 from keras_artl.settings import Settings
@@ -36,8 +36,8 @@ _SUSPECT_WEIGHT = 0.15
 _GOOD, _BEHIND = 1.1, 1.5
 # To train on a wrong row costs more than to leave out a good one, so this probability is enough.
 SUSPECT = 0.2
-# The plain scale must cut the error of the scout's by this share, over the root of the rows.
-_CLEARLY = 1.0
+# A curved scale magnifies an overshoot, so the plain one wins a near tie.
+_FOR_PLAIN, _ROUGHLY = 0.97, 3.0
 _RESAMPLES, _PICKS = 5, 4
 _DOUBT = 2.0
 _LEAST_SHARE = 0.15
@@ -131,7 +131,7 @@ class Search:
         """Runs every round."""
         suspects, field = self.flagged & ~self._held, self.contenders
         self.flagged |= self._held
-        self.contenders = [contender for contender in field if contender.recipe.pilot]
+        self.contenders = [c for c in self._admitted(field) if c.recipe.pilot]
         for pilot in range(_PILOTS):
             self._rescale(by_noise=pilot > 0)
             self._restart(None)
@@ -141,11 +141,9 @@ class Search:
                 break
         hopeless = self._hopeless()
         if self._curved:
-            self._try_plain()
+            self._compare_scales()
         self._rescale()
-        self.contenders = [
-            c for c in field if c not in hopeless and self._noise().min() < c.recipe.noisiest
-        ]
+        self.contenders = [c for c in self._admitted(field) if c not in hopeless]
         self._restart(float(self._noise() @ self.targets.emphasis) / len(self.judges))
         self._train(_COARSE, self._bounds())
         self._judge(pilot=False, rescale=True)
@@ -187,27 +185,30 @@ class Search:
         spreads = [robust.centre_and_scale(z[own])[1] for z, own in columns]
         self._deviations = self.targets.scale * spreads
 
-    def _try_plain(self) -> None:
-        """Races the leading family on both scales, unless the pilots' noise is even as it is."""
+    def _compare_scales(self) -> None:
+        """Races the leading family on the scales in question, and keeps each output's best."""
         leaders = [contender for contender, _ in self.picks]
         self.contenders = [max(self.contenders, key=leaders.count)]
-        columns = zip(self._y.T, self.counted.T, strict=True)
-        plain = [Warp(*robust.middle_and_scale(y[own])) for y, own in columns]
-        uneven = [bool(judge.trend) or not judge.warp.plain for judge in self.judges]
-        scales, errors = ([(plain, self._warps)[u][n] for n, u in enumerate(uneven)], plain), []
-        if all(warp.plain for warp in scales[0]):
-            self._use(plain)
-            return
-        for warps in scales:
-            self._use(warps)
+        outputs = zip(self._warps, self.judges, self._y.T, self.clean.T, strict=True)
+        options = [rivals(warp, judge, y[clean]) for warp, judge, y, clean in outputs]
+        most, errors = max(map(len, options)), []
+        for n in range(most * (most > 1)):
+            self._use([own[min(n, len(own) - 1)] for own in options])
             self._rescale()
             self._restart(None)
             self._train(_SCALES, self._bounds())
             sizes = np.abs(self.targets.bounded(self.targets.decode(self._predictions)) - self._y)
             losses = _nearly_squared(sizes, 3 * self.sd) * self.task.sample_weight * self.clean
-            errors.append(losses.sum(axis=1).min(axis=0))
-        wins = errors[1] < errors[0] * (1 - _CLEARLY / np.sqrt(self.clean.sum(axis=0)))
-        self._use([scales[int(won)][n] for n, won in enumerate(wins)])
+            errors.append(
+                [a.sum(axis=1).min(axis=0) for a in (losses, losses / (self.sd**2 + 1e-300))]
+            )
+        # Users want the large values right, but flags need the small ones to be roughly right too.
+        absolute, relative = np.swapaxes(errors or [np.ones((2, len(options)))], 0, 1)
+        absolute[0] *= _FOR_PLAIN
+        best = np.where(relative <= _ROUGHLY * relative.min(axis=0), absolute, np.inf).argmin(
+            axis=0
+        )
+        self._use([own[min(n, len(own) - 1)] for n, own in zip(best, options, strict=True)])
 
     def _use(self, warps: list[Warp]) -> None:
         targets = TargetScale.of(self.rows.source, True, Warp.joined(warps))
@@ -342,6 +343,12 @@ class Search:
             self.judges.append(judge)
         self.targets = self.targets.within([judge.support for judge in self.judges], self.settings)
         return float(np.mean(before != self.flagged))
+
+    def _admitted(self, field: list[Contender]) -> list[Contender]:
+        """Returns the contenders that can win, given how much the best fit so far leaves."""
+        outputs = zip(self._y.T, self.targets.bounded(self.expected).T, self.clean.T, strict=True)
+        left = min(np.var((y - fit)[own]) / (np.var(y[own]) + 1e-300) for y, fit, own in outputs)
+        return [contender for contender in field if left < contender.recipe.noisiest]
 
     def _by_contender(self, errors: Array) -> list[tuple[Contender, Array]]:
         ends = np.cumsum([len(contender.rungs) for contender in self.contenders])

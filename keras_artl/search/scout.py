@@ -20,7 +20,7 @@ _ROWS, _LINEAR, _WAVES = 1200, 60, 100
 _RIDGES = 10.0 ** np.arange(-4, 3.1, 0.5)
 # What a rough fit cannot follow is not yet a mistake, up to this share of the spread.
 ROUGH = 0.25
-# A curved scale costs accuracy where the targets are large, so it must gain this much a row.
+# A curved scale costs the search some rounds, so it must gain this much a row.
 _CURVED_GAIN = 0.05
 # The share of rows in the core. Its inner half ends at 0.35 to 0.65 noise sd, by the share wrong.
 _CORE, _TAKEN_BACK = 0.53, 8
@@ -72,6 +72,19 @@ def scout(rows: Readings, bounds: tuple[float, float] | None, curved: bool, seed
     judge = estimation.judge_of(seen, bounds, ROUGH)
     flagged = judge.verdict(rows._replace(expected=expected)).probability > 0.5
     return Sighting(_straightened(warp, rows.y, flagged), judge, expected, flagged, one_sided)
+
+
+def rivals(warp: Warp, judge: Judge, clean: Array) -> list[Warp]:
+    """Returns the scales for networks to compare, if their `judge` too finds the noise uneven.
+
+    The scale that evens out the noise heeds the small values most. One that bends only near the
+    mean often predicts the large ones better.
+    """
+    plain = Warp(*robust.middle_and_scale(clean))
+    if warp.plain or (judge.warp.plain and not judge.trend):
+        return [plain]
+    knee = float(f"{np.abs(clean - warp.origin).mean() / 2:.2g}")
+    return [plain, *[replace(warp, knee=knee)] * int(knee > 1.5 * warp.knee), warp]
 
 
 def _toll(warp: Warp, rows: int) -> float:
