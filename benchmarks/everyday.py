@@ -1,19 +1,23 @@
-"""Flags, totals and intervals on everyday tables and on a wind turbine's readings.
+"""Errors, flags, totals, intervals and times on everyday tables, beside CatBoost and cleanlab.
 
-python -m benchmarks.everyday TABLES_FOLDER [--seeds 401 402 403] [NAME ...]
+python -m benchmarks.everyday TABLES_FOLDER [NAME ...] [--seeds 411 412 413] [--times]
 
-The folder holds `turbine.csv`, and `everyday/` with one CSV a table, the target last.
+The folder holds `everyday/`, with one CSV a table and the target last.
 """
 
 import argparse
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.stats import gmean
 
 import keras_artl as artl
+from benchmarks.peers import ON_FRAMES
 from benchmarks.tables import cached, show
+from keras_artl.search import trials
 
 
 def split(file: str, share: float, seed: int) -> tuple[Any, ...]:
@@ -39,19 +43,11 @@ def split(file: str, share: float, seed: int) -> tuple[Any, ...]:
     return x[:n], dirty, dirty != y[:n], x[n:], y[n:]
 
 
-def catboost(file: str, seed: int) -> dict[str, float]:
-    """CatBoost on the clean table, at its defaults but for simpler handling of categories."""
-    from catboost import CatBoostRegressor
-
-    x, y, _, test, truth = split(file, 0, seed)
-    labels = list(x.select_dtypes("category"))
-    x, test = (
-        f.astype(dict.fromkeys(labels, object)).fillna(dict.fromkeys(labels, "?"))
-        for f in (x, test)
-    )
-    options = {"max_ctr_complexity": 1, "one_hot_max_size": 16, "allow_writing_files": False}
-    model = CatBoostRegressor(cat_features=labels, thread_count=1, verbose=0, **options)
-    predictions = model.fit(x, y).predict(test)
+def peer(name: str, file: str, share: float, seed: int) -> dict[str, float]:
+    """CatBoost alone is told which rows are wrong."""
+    x, y, wrong, test, truth = split(file, share, seed)
+    rows = ~wrong | (name != "catboost")
+    predictions = ON_FRAMES[name](x[rows], y[rows], test)
     return {"total": predictions.sum(), "mse": np.mean((predictions - truth) ** 2)}
 
 
@@ -72,52 +68,55 @@ def table(file: str, share: float, seed: int) -> dict[str, float]:
     }
 
 
-def turbine(file: str, seed: int) -> dict[str, float]:
-    """Trains on 8,000 readings, and judges the rest against model-labelled faults."""
-    data = pd.read_csv(file).sample(frac=1, random_state=seed)
-    model, columns, rest = artl.ARTLModel(seed=seed), ["speed", "direction"], data[8000:]
-    model.fit(data[:8000][columns], data[:8000]["power"], verbose=0)
-    flagged = model.outliers(rest[columns], rest["power"]).mask
-    down = (rest["speed"] > 4.5) & (rest["power"] <= 5)
-    curtailed = ~down & (rest["speed"] > 6) & (rest["power"] < 0.6 * rest["theory"])
-    kinds = {
-        "down": down,
-        "curtailed": curtailed,
-        "calm": (rest["speed"] < 3) & (rest["power"] <= 5),
-    }
-    gale = model.predict({"speed": [24.0] * 4, "direction": [30, 60, 190, 210]})
-    flags = {f"{kind} rows flagged": flagged[rows].mean() for kind, rows in kinds.items()}
-    december = rest[rest["time"] >= "2018-12"]
-    shuffled, ordered = (
-        model.outliers(rows[columns], rows["power"]).to_frame()["outlier"].sort_index()
-        for rows in (december, december.sort_index())
-    )
-    flags["December's flags that depend on the order"] = (shuffled != ordered).mean()
-    return flags | {"all rows flagged": flagged.mean(), "kW at 24 m/s": gale.max()}
+def figures(file: str, share: float, seeds: list[int]) -> pd.Series:
+    """Returns the means over the seeds, with errors and totals as ratios of such means."""
+
+    def mean(*arguments: Any) -> pd.Series:
+        return pd.DataFrame([cached(*arguments, file, share, seed) for seed in seeds]).mean()
+
+    ours, names = mean(table), ON_FRAMES if share else ["catboost"]
+    ratios = {f"MSE / {name}": ours["mse"] / mean(peer, name)["mse"] for name in names}
+    ratios["total / catboost"] = ours["total"] / mean(peer, "catboost")["total"]
+    return pd.concat([pd.Series(ratios), ours.drop(["mse", "total"])])
+
+
+def seconds(file: str, seeds: list[int]) -> pd.Series:
+    """Returns the CPU time of a fit and a prediction with 10% mistakes, tracing included."""
+
+    def ours(x: pd.DataFrame, y: np.ndarray, test: pd.DataFrame) -> None:
+        trials._shared.cache_clear()
+        model = artl.ARTLModel()
+        model.fit(x, y, verbose=0)
+        model.predict(test)
+
+    methods, spent = {"ours": ours, **ON_FRAMES}, []
+    for seed in seeds:
+        x, y, _, test, _ = split(file, 0.1, seed)
+        spent.append({})
+        for name, method in methods.items():
+            start = time.process_time()
+            method(x, y, test)
+            spent[-1][name] = time.process_time() - start
+    return pd.DataFrame(spent).mean()
+
+
+def summarise(title: str, lines: dict[str, pd.Series]) -> None:
+    means = pd.DataFrame(lines).T.dropna(axis=1, how="all")
+    summary = {"geometric mean": means.apply(gmean), "median": means.median()}
+    show([title, *means], pd.concat([means, pd.DataFrame(summary).T]).itertuples())
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", type=Path)
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[401, 402, 403])
-    parser.add_argument("--shares", type=float, nargs="+", default=[0.0, 0.1])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[411, 412, 413])
+    parser.add_argument("--times", action="store_true", help="measure times, which are not cached")
     given = parser.parse_args()
-    files = [
-        f
-        for f in sorted(given.tables.glob("everyday/*.csv"))
-        if f.stem in (given.names or [f.stem])
-    ]
-    for share in given.shares if files else []:
-        lines = {}
-        for file in map(str, files):
-            ours = pd.DataFrame([cached(table, file, share, seed) for seed in given.seeds])
-            ours[["total", "mse"]] /= pd.DataFrame([cached(catboost, file, s) for s in given.seeds])
-            lines[Path(file).stem] = ours.mean().rename(
-                {k: f"{k} / CatBoost's" for k in ("total", "mse")}
-            )
-        means = pd.DataFrame(lines).T
-        show([f"{share:.0%} wrong", *means], means.itertuples())
-    if "turbine" in (given.names or ["turbine"]):
-        runs = [cached(turbine, str(given.tables / "turbine.csv"), seed) for seed in given.seeds]
-        show(["turbine", "mean"], pd.DataFrame(runs).mean().items())
+    found = sorted(given.tables.glob("everyday/*.csv"))
+    files = {file.stem: str(file) for file in found if file.stem in (given.names or [file.stem])}
+    if given.times:
+        summarise("CPU seconds", {name: seconds(file, given.seeds) for name, file in files.items()})
+    for share in () if given.times else (0.0, 0.1):
+        lines = {name: figures(file, share, given.seeds) for name, file in files.items()}
+        summarise(f"{share:.0%} wrong", lines)

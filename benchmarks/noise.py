@@ -1,6 +1,6 @@
 """Ordinary kinds of noise, with and without wrong targets, whose right answers are known.
 
-python -m benchmarks.noise [--seeds 404 405 406] [NAME ...]
+python -m benchmarks.noise [--seeds 411 412 413] [NAME ...]
 """
 
 import argparse
@@ -188,7 +188,7 @@ def ten_rows(seed: int) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(CASES))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[404, 405, 406])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[411, 412, 413])
     arguments = parser.parse_args()
     lines = []
     for name in arguments.names:

@@ -27,6 +27,7 @@ import tensorflow as tf
 import keras_artl as artl
 from benchmarks import bare_loop, peers, problems
 from benchmarks.tables import show
+from keras_artl.search import trials
 from keras_artl.sklearn import ARTLRegressor
 from keras_artl.training import step
 
@@ -262,9 +263,35 @@ def trial(folder: Path) -> Lines:
         )
 
 
+def sizes(_: Path) -> Lines:
+    def frame(rows: int, columns: int, levels: int = 0) -> tuple[pd.DataFrame, Any]:
+        x, y, _ = smooth(rows, max(columns, 10))
+        table, random = pd.DataFrame(x[:, :columns]).add_prefix("x"), np.random.default_rng(0)
+        if not levels:
+            return table, y
+        codes = random.integers(levels, size=rows)
+        return table.assign(c=pd.Categorical(codes)), y + random.normal(0, 0.3, levels)[codes]
+
+    def tune(x: pd.DataFrame, y: Any, verbose: int) -> None:
+        hypermodel, hp = artl.ARTLHyperModel(), keras_tuner.HyperParameters()
+        hypermodel.fit(hp, hypermodel.build(hp), x, y)
+
+    def cold(fit: Callable[..., Any], *data: Any, **options: Any) -> float:
+        trials._shared.cache_clear()
+        return seconds(fit, *data, **options)
+
+    for rows, columns in ((100, 2), (1000, 20), (10_000, 200), (100_000, 20), (2000, 2000)):
+        data = frame(rows, columns)
+        times = [cold(artl.ARTLModel().fit, *data, verbose=0), cold(ARTLRegressor().fit, *data)]
+        text = "; ".join(f"{t:.3g} s" for t in (*times, cold(tune, *data, verbose=0)))
+        yield f"{rows:,} × {columns:,}: `ARTLModel`; `ARTLRegressor`; a first trial", text, "", ""
+    times = [cold(artl.ARTLModel().fit, *frame(20_000, 10, n), verbose=0) for n in (3000, 300)]
+    yield line("Default fit, 20,000 rows: a column of 3,000 levels / of 300", *times, "s")
+
+
 CASES = {
     f.__name__: f
-    for f in (paper, tables, million, million_default, scaling, features, interfaces, trial)
+    for f in (paper, tables, sizes, million, million_default, scaling, features, interfaces, trial)
 }
 
 if __name__ == "__main__":

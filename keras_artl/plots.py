@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 
 from keras_artl.arrays import Array
 from keras_artl.data import fields
+from keras_artl.diagnostics.calibration import COVERAGE
 from keras_artl.maths import robust
 from keras_artl.model import ARTLModel
 
@@ -55,7 +56,10 @@ def fit(
     mesh = np.meshgrid(*axes)
     grid = {name: np.full(mesh[0].size, _typical(values)) for name, values in table.items()}
     grid |= {name: values.ravel() for name, values in zip(shown, mesh, strict=True)}
-    surface = model.predict(grid)[:, output].reshape(mesh[0].shape)
+    values = (
+        [np.column_stack(list(grid.values()))] if known[0].kind == "array" else [*grid.values()]
+    )
+    surface = result.predict(values)[0][:, output].reshape(mesh[0].shape)
     dates = {f.name for f in known if f.kind == "date"}
 
     def placed(name: str, values: Array) -> Array:
@@ -65,8 +69,9 @@ def fit(
     axes = [placed(name, values) for name, values in zip(shown, axes, strict=True)]
     ax, target = _axes(ax), _text(report.output_names[output])
     if len(shown) == 1:
-        if result.has_intervals:
-            lower, upper = (bound[:, output] for bound in model.predict_interval(grid))
+        if result.has_intervals and result.calibration:
+            ends = result.predict(values, result.calibration.multiples(COVERAGE))[1:]
+            lower, upper = (end[:, output] for end in ends)
             ax.fill_between(axes[0], lower, upper, alpha=0.2, linewidth=0, label="90% interval")
         ax.plot(axes[0], surface, linewidth=2, label="fit", zorder=3)
         pinned = _within_view(observed, flags)

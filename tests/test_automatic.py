@@ -18,7 +18,7 @@ def test_the_default_finds_the_curve_and_the_bad_rows(automatic, curve):
     assert curve_error(automatic) < 5e-4
     assert_flags(automatic, curve.planted)
     selection = automatic.selection
-    assert selection.keep == pytest.approx(1 - automatic.outliers().mask.mean())
+    assert selection.keep == pytest.approx(np.mean(automatic.outliers().probability <= 0.2))
     assert sum(candidate.share for candidate in selection.candidates) == pytest.approx(1)
     assert {candidate.family for candidate in selection.candidates} == {"smooth", "steps", "waves"}
     assert "out-of-fold error" in str(selection)

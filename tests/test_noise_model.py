@@ -151,7 +151,9 @@ def test_a_heavy_tail_on_a_logarithmic_scale_does_not_pass_huge_counts_as_noise(
     clean = random.poisson(random.gamma(1.1, mean / 1.1)).astype(float)
     y = clean * np.r_[np.full(50, 10), np.full(50, 0.1), np.ones(1900)]
     y[100:150] = -999
-    assert clean.max() < np.median(judged(y, mean)[2].upper) < 10 * clean.max()
+    flagged = judged(y, mean)[2].probability > 0.5
+    assert not flagged[y == clean].any()
+    assert flagged[y > clean.max()].all()
 
 
 @pytest.mark.parametrize("features", [1, 8])

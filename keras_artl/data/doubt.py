@@ -13,6 +13,8 @@ from keras_artl.maths import additive
 _MOST_ROWS, _MOST_VALUES, _FEWEST_ROWS = 5000, 1_000_000, 300
 # The effect's own variance counts for this many rows with a gap.
 _PRIOR_ROWS = 3
+# The levels' sd over that of an unseen one, for which their mean and their spread are only guesses.
+_UNSEEN = 0.85
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,7 @@ class Doubt:
         # a level may be through time, has a sixth of its squared step.
         growth = 12 * tf.square(distances) + 6 * distances * encoder.drifts
         # Cross-validation may see none of a level's two rows, and either may be wrong.
-        rarity = 1 / tf.square(tf.maximum(counts - 1, 1))
+        rarity = 1 / tf.square(tf.maximum(counts - 1, _UNSEEN))
         shares = tf.concat([growth, missing, rarity], 1)
         return tf.sqrt(shares @ np.concatenate([self.beyond, self.missing, self.levels]))
 

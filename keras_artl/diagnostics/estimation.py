@@ -65,8 +65,8 @@ def scales(y: Array, support: Support, roots: bool = True) -> list[Warp]:
     if len(sizes) == 0:
         return [plain]
     low, middle, high = np.quantile(sizes, [0.05, 0.3, 0.8], method="lower")
-    mild = (0.5, low) if roots else (LOGARITHM, high)
-    knees = (mild, (LOGARITHM, middle), (LOGARITHM, low / 5))
+    mild = [(0.5, low), (0.25, low / 50)] if roots else [(LOGARITHM, high)]
+    knees = (*mild, (LOGARITHM, middle), (LOGARITHM, low / 5))
     # Two digits, so that a saved knee is no row's own value.
     curved = [(float(f"{max(knee, support.step / 2):.2g}"), power) for power, knee in knees]
     return [plain, *(Warp(origin, knee, power, support.floor) for knee, power in curved)]
@@ -98,7 +98,10 @@ def estimate(
     some = np.linspace(0, len(rows.y) - 1, min(len(rows.y), ROWS)).astype(int)
     rows, trusted = rows.take(some), None if trusted is None else trusted[some]
     fits = [_Fit(rows, support, warp, least, even) for warp in warps]
-    tolls = [0, *[np.log(len(rows.y))] * (len(fits) - 1)]
+    # A logarithm pays more: its long upper tail hides mistakes, and draws them together.
+    tolls = np.log(len(rows.y)) * np.array(
+        [0, *(1 + 2 * (w.power == LOGARITHM) for w in warps[1:])]
+    )
     states = []
     for fit in fits:
         start = fit.start()

@@ -71,7 +71,7 @@ class Perceptrons(keras.Layer):
     """`size` networks of one family, each with a linear path from its inputs to its outputs.
 
     Each member's regulariser is its `decay` times a group lasso over the features and over the
-    steps and waves, plus a ridge on the deeper layers. It drops irrelevant features, and restrains
+    steps, waves and levels, plus a ridge on the deeper layers. It drops irrelevant features, and restrains
     the discrete ones, which HOVR does not reach.
     """
 
@@ -167,11 +167,13 @@ class Perceptrons(keras.Layer):
         if self.family.waves:
             groups.append(squares("waves") / 100)
         deeper = [squares(f"hidden{depth}") for depth in range(1, len(self.family.hidden))]
-        looked_up = [squares("levels"), squares("mix")] if self.sizes.levels else []
+        looked_up = [squares("mix")] if self.sizes.levels else []
         ridge = tf.concat([first, *deeper, *looked_up, squares("output")], -1)
         if self.family.ramps:
             # The inputs' gains already weigh the features, so the lasso is light.
             ridge, groups = tf.concat([ridge, groups[0]], -1), [groups[0] * _LASSO_BESIDE_GAINS**2]
+        if self.sizes.levels:
+            groups.append(squares("levels"))
         terms = tf.concat([tf.sqrt(tf.concat(groups, -1) + 1e-8), ridge / 2], -1)
         return tf.reduce_sum(w["fixed_decay"] * terms)
 

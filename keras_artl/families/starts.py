@@ -14,6 +14,8 @@ _GAIN_POWER, _LEAST_SHARE = 0.35, 0.02
 _FEWEST_RAMPS, _MOST_RAMPS, _ROWS_A_RAMP = 3, 64, 8
 # The sd of a feature's ramps together, beside its own.
 _RAMP_HEIGHT = 0.7
+# Few batches hold a given level, so it must move further in each.
+_LEVEL_GAIN = 3.0
 
 
 def initial_weights(
@@ -45,7 +47,9 @@ def initial_weights(
     if levels:
         counts = [np.bincount(c, minlength=n)[:n] for c, n in zip(codes.T, levels, strict=True)]
         shares = np.concatenate([own / max(own.sum(), 1) for own in counts])
-        w["fixed_levels"][:] = np.column_stack([np.repeat(code_gains, levels), shares])
+        w["fixed_levels"][:] = np.column_stack(
+            [_LEVEL_GAIN * np.repeat(code_gains, levels), shares]
+        )
         # The vectors start at zero, which is where a level that no row holds must stay.
         mix = w["mix"][..., sizes.outputs :]
         mix[:] = random.normal(0, sizes.rank**-0.5, mix.shape)

@@ -33,6 +33,8 @@ _PILOT_STRAYS = 0.03
 # Under absolute loss, rows of this weight win only where they are nearly alone: at a narrow peak
 # that the scout missed, but not among good rows.
 _SUSPECT_WEIGHT = 0.15
+# Rows that the pilots miss by fewer noise sd get that weight once more, under the full loss.
+_NEAR = 15
 _GOOD, _BEHIND = 1.1, 1.5
 # To train on a wrong row costs more than to leave out a good one, so this probability is enough.
 SUSPECT = 0.2
@@ -135,7 +137,8 @@ class Search:
         for pilot in range(_PILOTS):
             self._rescale(by_noise=pilot > 0)
             self._restart(None)
-            self._train(_PILOT, _PILOT_BOUND * self._spread, suspects & (pilot == 0))
+            trust = self._leaning() * self.clean + _SUSPECT_WEIGHT * suspects * (pilot == 0)
+            self._train(_PILOT, _PILOT_BOUND * self._spread, trust)
             changed = self._judge(pilot=True, spare=pilot > 0, rescale=pilot == 0)
             if changed < 0.01:
                 break
@@ -145,7 +148,8 @@ class Search:
         self._rescale()
         self.contenders = [c for c in self._admitted(field) if c not in hopeless]
         self._restart(float(self._noise() @ self.targets.emphasis) / len(self.judges))
-        self._train(_COARSE, self._bounds())
+        near = self.flagged & ~self._held & (np.abs(self._y - self.expected) < _NEAR * self.sd)
+        self._train(_COARSE, self._bounds(), self.clean + _SUSPECT_WEIGHT * near)
         self._judge(pilot=False, rescale=True)
         self._record()
         self._narrow()
@@ -164,13 +168,22 @@ class Search:
         """Which targets count and are not flagged."""
         return np.asarray(self.counted & ~self.flagged)
 
-    def _task(self, suspects: Array | bool = False) -> Task:
-        """Returns the task in the members' units, without its flagged rows but for `suspects`."""
+    def _task(self, trust: Array | None = None) -> Task:
+        """Returns the task in the members' units. By default it trusts the unflagged rows alone."""
         rows, trust = (
             replace(self.rows, targets=self.targets),
-            self.clean + _SUSPECT_WEIGHT * suspects,
+            self.clean if trust is None else trust,
         )
         return Task.of(rows, trust, self.task.folds, self.task.sampler, self._curved)
+
+    def _leaning(self) -> Array:
+        """Weighs down the side on which most mistakes lie.
+
+        Where nearly half are wrong, absolute loss would settle anywhere between the two kinds.
+        """
+        sides = np.sign(self._y - self.expected)
+        lean = (sides * self.flagged).sum(axis=0) / self.counted.sum(axis=0)
+        return np.asarray(np.maximum(1 - 4 * np.maximum(sides * lean, 0) ** 2, _SUSPECT_WEIGHT))
 
     def _bounds(self) -> Array:
         return np.asarray(np.maximum(4 * self.sd * self._slopes(), 0.3))
@@ -241,7 +254,7 @@ class Search:
         for contender in self.contenders:
             contender.restart(task, self._random, noise)
 
-    def _train(self, own: _Round, bound: Array, suspects: Array | bool = False) -> None:
+    def _train(self, own: _Round, bound: Array, trust: Array | None = None) -> None:
         course = Course(round(own.steps * self.effort), own.rate, bound)
         fresh = [c for c in self.contenders if c in self._untraced]
         self._untraced = [c for c in self._untraced if c not in fresh]
@@ -249,7 +262,7 @@ class Search:
         judging = JUDGING * len(self.judges)
         cost = TRACING * len(fresh) + own.steps * each + judging
         self._progress.stage(own.name, cost, own.later * (each + judging / _FINE.steps))
-        trained = train_all(self.contenders, self._task(suspects), course, self._progress.advance)
+        trained = train_all(self.contenders, self._task(trust), course, self._progress.advance)
         predictions = np.concatenate(trained)
         finite = np.isfinite(predictions).all(axis=(1, 2), keepdims=True)
         if not finite.any():
