@@ -114,7 +114,7 @@ def test_a_series_in_another_order_is_refused(argument):
 
 
 def test_names_that_are_written_alike_are_refused():
-    with pytest.raises(ValueError, match="two columns.*'1'"):
+    with pytest.raises(ValueError, match=r"two columns.*'1'"):
         read_source(pd.DataFrame({1: Y, "1": Y}), Y)
 
 

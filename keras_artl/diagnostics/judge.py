@@ -47,7 +47,8 @@ class Readings(NamedTuple):
         if self.blocks is None:
             return 1.0
         ranks = np.argsort(np.argsort(self.y - self.expected)) - (len(self.y) - 1) / 2
-        return max(1.0, np.sum(np.bincount(self.blocks, ranks) ** 2) / (ranks @ ranks + 1e-9))
+        sums = np.bincount(self.blocks, ranks)
+        return max(1.0, float(sums @ sums / (ranks @ ranks + 1e-9)))
 
 
 class Verdict(NamedTuple):

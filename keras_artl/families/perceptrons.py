@@ -71,8 +71,8 @@ class Perceptrons(keras.Layer):
     """`size` networks of one family, each with a linear path from its inputs to its outputs.
 
     Each member's regulariser is its `decay` times a group lasso over the features and over the
-    steps, waves and levels, plus a ridge on the deeper layers. It drops irrelevant features, and restrains
-    the discrete ones, which HOVR does not reach.
+    steps, waves and levels, plus a ridge on the deeper layers. It drops irrelevant features, and
+    restrains the discrete ones, which HOVR does not reach.
     """
 
     def __init__(self, family: Family, size: int, sizes: Sizes, decays: bool) -> None:

@@ -142,11 +142,11 @@ class Search:
             changed = self._judge(pilot=True, spare=pilot > 0, rescale=pilot == 0)
             if changed < 0.01:
                 break
-        hopeless = self._hopeless()
+        running = {*self._admitted(field)} - {*self._hopeless()} | {self._leader}
         if self._curved:
             self._compare_scales()
         self._rescale()
-        self.contenders = [c for c in self._admitted(field) if c not in hopeless]
+        self.contenders = [contender for contender in field if contender in running]
         self._restart(float(self._noise() @ self.targets.emphasis) / len(self.judges))
         near = self.flagged & ~self._held & (np.abs(self._y - self.expected) < _NEAR * self.sd)
         self._train(_COARSE, self._bounds(), self.clean + _SUSPECT_WEIGHT * near)
@@ -168,12 +168,14 @@ class Search:
         """Which targets count and are not flagged."""
         return np.asarray(self.counted & ~self.flagged)
 
+    @property
+    def _leader(self) -> Contender:
+        return max(self.contenders, key=[contender for contender, _ in self.picks].count)
+
     def _task(self, trust: Array | None = None) -> Task:
         """Returns the task in the members' units. By default it trusts the unflagged rows alone."""
-        rows, trust = (
-            replace(self.rows, targets=self.targets),
-            self.clean if trust is None else trust,
-        )
+        trust = self.clean if trust is None else trust
+        rows = replace(self.rows, targets=self.targets)
         return Task.of(rows, trust, self.task.folds, self.task.sampler, self._curved)
 
     def _leaning(self) -> Array:
@@ -200,8 +202,7 @@ class Search:
 
     def _compare_scales(self) -> None:
         """Races the leading family on the scales in question, and keeps each output's best."""
-        leaders = [contender for contender, _ in self.picks]
-        self.contenders = [max(self.contenders, key=leaders.count)]
+        self.contenders = [self._leader]
         outputs = zip(self._warps, self.judges, self._y.T, self.clean.T, strict=True)
         options = [rivals(warp, judge, y[clean]) for warp, judge, y, clean in outputs]
         most, errors = max(map(len, options)), []
@@ -216,7 +217,7 @@ class Search:
                 [a.sum(axis=1).min(axis=0) for a in (losses, losses / (self.sd**2 + 1e-300))]
             )
         # Users want the large values right, but flags need the small ones to be roughly right too.
-        absolute, relative = np.swapaxes(errors or [np.ones((2, len(options)))], 0, 1)
+        absolute, relative = np.swapaxes(errors or [[np.ones(len(options))] * 2], 0, 1)
         absolute[0] *= _FOR_PLAIN
         best = np.where(relative <= _ROUGHLY * relative.min(axis=0), absolute, np.inf).argmin(
             axis=0
