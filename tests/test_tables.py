@@ -156,6 +156,15 @@ def test_blocks_follow_the_date_that_orders_the_rows_unless_there_are_groups():
     blocks = read_source(x, np.zeros(600)).blocks
     np.testing.assert_array_equal(blocks, np.arange(600) // 20)
     assert read_source(x, np.zeros(600), groups=np.arange(600) % 2).blocks.max() == 1
+    assert read_source(x.clip(upper=days[20]), np.zeros(600)).blocks is None
+
+
+def test_a_column_without_values_adds_no_doubt():
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2))).assign(empty=np.nan)
+    result = fitted(fixed(), x, x[0] * x[1], epochs=0)._result
+    raw = result.read(x, x[0]).raw
+    assert np.max(result.targets.doubt.sd(result.encoder, raw)) == 0
+    assert not result.report.unfamiliar.any()
 
 
 def test_the_bar_names_its_stage_and_learns_the_pace(capsys, monkeypatch):

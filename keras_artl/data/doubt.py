@@ -47,6 +47,7 @@ class Doubt:
         missing, gaps = beyond.copy(), packed[:, numeric - len(encoder.marked) : numeric].T
         excess = gaps @ (residuals**2 - rest * counted) + _PRIOR_ROWS * beyond[encoder.marked]
         missing[encoder.marked] = np.maximum(excess, 0) / (gaps @ counted + _PRIOR_ROWS)
+        missing[encoder.empty] = 0
         return cls(beyond, np.minimum(missing, beyond), np.maximum(effects, by_level)[channels:])
 
     def sd(self, encoder: Encoder, raw: Sequence[tf.Tensor]) -> tf.Tensor:

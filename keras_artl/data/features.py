@@ -116,6 +116,11 @@ class Encoder:
         return len(self.centre) + len(self.bent) + len(self.marked)
 
     @property
+    def empty(self) -> Array:
+        """Which channels held no value in training."""
+        return np.asarray(self.floor > self.ceiling)
+
+    @property
     def drifts(self) -> Array:
         """Which channels are the trend of a date."""
         return _trends(self.fields)
@@ -250,7 +255,7 @@ class Encoder:
         expected = np.isin(np.arange(len(self.centre)), self.marked) | (
             self.fill < self.reach.lower
         )
-        strange = [distances > _BEYOND, (missing > 0) & ~(expected | (self.floor > self.ceiling))]
+        strange = [distances > _BEYOND, (missing > 0) & ~(expected | self.empty)]
         return tf.reduce_any(tf.concat([*strange, counts == 0], 1), 1)
 
     def __call__(self, raw: Sequence[tf.Tensor]) -> tf.Tensor:

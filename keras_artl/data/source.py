@@ -59,7 +59,9 @@ class Source:
         time = max(dates, key=lambda values: abs(np.nansum(np.sign(np.diff(values)))))
         known = ~np.isnan(time)
         edges = np.quantile(time[known], np.arange(1, _BLOCKS) / _BLOCKS, method="lower")
-        return np.where(known, np.searchsorted(edges, time), _BLOCKS + np.arange(len(time)))
+        blocks = np.where(known, np.searchsorted(edges, time), _BLOCKS + np.arange(len(time)))
+        # A date that most rows hold is a default, and would make one fold of them all.
+        return blocks if np.bincount(blocks).max() <= len(blocks) / 2 else None
 
     def take(self, rows: slice | Array) -> "Source":
         """Returns some of the rows."""
