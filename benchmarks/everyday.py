@@ -1,6 +1,6 @@
 """Errors, flags, totals, intervals and times on everyday tables, beside CatBoost and cleanlab.
 
-python -m benchmarks.everyday TABLES_FOLDER [NAME ...] [--seeds 411 412 413] [--times]
+python -m benchmarks.everyday TABLES_FOLDER [NAME ...] [--seeds 401 402 403] [--times]
 
 The folder holds `everyday/`, with one CSV a table and the target last.
 """
@@ -110,7 +110,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", type=Path)
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[411, 412, 413])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[401, 402, 403])
     parser.add_argument("--times", action="store_true", help="measure times, which are not cached")
     given = parser.parse_args()
     found = sorted(given.tables.glob("everyday/*.csv"))

@@ -226,7 +226,7 @@ def shapes(family: Family, sizes: Sizes) -> dict[str, tuple[int, ...]]:
 
 
 def _ramped(x: tf.Tensor, ramps: tf.Tensor) -> tf.Tensor:
-    """Returns each input as a clipped line in one feature. A feature itself is never clipped."""
+    """Returns each input as a clipped line in one feature: the features, then the ramps."""
     feature, slope, offset, low, high = tf.unstack(ramps[0])
     lines = tf.gather(x, tf.cast(feature, tf.int32), axis=-1) * slope + offset
     return tf.minimum(tf.maximum(lines, low), high)

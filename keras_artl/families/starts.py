@@ -14,6 +14,7 @@ _GAIN_POWER, _LEAST_SHARE = 0.35, 0.02
 _FEWEST_RAMPS, _MOST_RAMPS, _ROWS_A_RAMP = 3, 64, 8
 # The sd of a feature's ramps together, beside its own.
 _RAMP_HEIGHT = 0.7
+_FOLLOWED = 3.0
 # Few batches hold a given level, so it must move further in each.
 _LEVEL_GAIN = 3.0
 
@@ -41,7 +42,7 @@ def initial_weights(
         gains = gains[taken] / max(
             1, np.sqrt(np.square(gains[taken]).sum() / (features + len(levels)))
         )
-        lines = _ramps(x[:, taken], gains, ramps)
+        lines = _ramps(x[:, taken], gains, ramps, _farthest(y))
         lines[0] = taken[lines[0].astype(int)]
         w["fixed_ramps"][:], reach = lines, 2 * np.sqrt(max(2 * np.square(gains).sum(), 1))
     if levels:
@@ -77,10 +78,19 @@ def _gains(x: Array, codes: Array, y: Array) -> Array:
     return np.asarray(gains / np.sqrt(np.mean(gains**2)))
 
 
-def _ramps(x: Array, gains: Array, count: int) -> Array:
+def _farthest(y: Array) -> float:
+    """Returns how many sd out a feature is still followed: far only if the targets go far too.
+
+    Otherwise a row that is extreme in several related features gets a wild prediction.
+    """
+    reach = np.max((y - np.median(y, axis=0)) / (y.std(axis=0) + 1e-30), initial=0)
+    return float(max(_FOLLOWED, reach**2 / _FOLLOWED / 1.5))
+
+
+def _ramps(x: Array, gains: Array, count: int, farthest: float) -> Array:
     """Returns the features and then the ramps, as `perceptrons._ramped` takes them."""
-    features, far = x.shape[1], np.finfo(np.float32).max
-    lines = [(n, gains[n], -gains[n] * x[:, n].mean(), -far, far) for n in range(features)]
+    features, ends = x.shape[1], gains * farthest * np.maximum(x.std(axis=0), 1)
+    lines = list(zip(range(features), gains, -gains * x.mean(axis=0), -ends, ends, strict=True))
     ordered = np.sort(x, axis=0)
     gaps = (np.diff(ordered, axis=0) > 0).sum(axis=0)
     most = np.minimum(gaps, np.clip(len(x) // _ROWS_A_RAMP, _FEWEST_RAMPS, _MOST_RAMPS))
