@@ -19,9 +19,9 @@ from keras_artl.maths.variation import Domain, Sampler
 from keras_artl.settings import Settings
 
 _CHUNK_VALUES = 1 << 19
-# In spans of a channel: `Reach.room`. A date's trend holds its last level.
+# In spans of a channel: `Reach.room`. A long tail has more, and a date's trend holds its last level.
 # In raw units or a stated domain, the limit only keeps float32 finite.
-_ROOM, _DATE_ROOM, _FREE_ROOM = 3.0, 1e-6, 1e6
+_ROOM, _TAIL_ROOM, _DATE_ROOM, _FREE_ROOM = 3.0, 15.0, 1e-6, 1e6
 # A row is unfamiliar from this many spans on. New rows often lie a little past the extremes.
 _BEYOND = 0.05
 _MOST_SHOWN = 64
@@ -81,7 +81,8 @@ class Encoder:
         gaps, groups, company = table[8:14].reshape(2, 3, -1).swapaxes(0, 1)
         lower, upper = (lowest - centre) / scale, (highest - centre) / scale
         free = settings.domain is not None or not standardize
-        room = np.where(_trends(fields), _DATE_ROOM, _FREE_ROOM if free else _ROOM)
+        usual = np.where(table[-1], _TAIL_ROOM, _ROOM)
+        room = np.where(_trends(fields), _DATE_ROOM, _FREE_ROOM if free else usual)
         reach = Reach(lower, upper, gaps / scale, groups / scale, company, room)
         fill = np.zeros_like(lower) if standardize else (lower + upper) / 2
         bent = np.flatnonzero(table[-1])

@@ -26,6 +26,8 @@ _RECIPES = {
 }
 # Rows can show fine detail in this many dimensions. A column of categories splits them like three.
 _DETAILED, _A_CATEGORY = 6, 3
+# They can in this many too, if no more than this share of the variance is noise.
+_PRECISE_WIDTH, _PRECISE = 12, 0.12
 # A smooth network gains nothing on the table's in much noise, or beside categories in any at all.
 _NOISY, _EXACT = 0.5, 0.02
 
@@ -56,6 +58,8 @@ class BuiltIn(Learner):
         recipes = [smooth._replace(noisiest=_EXACT if self.levels else _NOISY), table]
         if size <= _DETAILED:
             recipes = [smooth, *detailed, *[table._replace(pilot=())] * (size > _A_CATEGORY)]
+        elif size <= _PRECISE_WIDTH and not self.levels:
+            recipes += [recipe._replace(pilot=(), noisiest=_PRECISE) for recipe in detailed]
         for n, usual in enumerate(recipes):
             order, power = settings.order or usual.order, settings.power or usual.power
             offset = usual.offset - 1.2 * (order - usual.order)

@@ -35,7 +35,9 @@ _PILOT_STRAYS = 0.03
 _SUSPECT_WEIGHT = 0.15
 # Rows that the pilots miss by fewer noise sd get that weight once more, under the full loss.
 _NEAR = 15
-_GOOD, _BEHIND = 1.1, 1.5
+_GOOD, _BEHIND = 1.1, 2.5
+# A fine round that cuts the error by this share is worth repeating.
+_STILL_GAINING = 0.15
 # To train on a wrong row costs more than to leave out a good one, so this probability is enough.
 SUSPECT = 0.2
 # A curved scale magnifies an overshoot, so the plain one wins a near tie.
@@ -154,9 +156,12 @@ class Search:
         self._record()
         self._narrow()
         for _ in range(2):
+            before = self._predictions
             self._train(_FINE, self._bounds())
-            changed = self._judge(pilot=False)
-            if changed < 0.015:
+            gained = 1 - self._errors(self._predictions).min() / (
+                self._errors(before).min() + 1e-30
+            )
+            if self._judge(pilot=False) < 0.015 and gained < _STILL_GAINING:
                 break
         self._record(final=True)
         training = (replace(self.rows, targets=self.targets), self._task(), self._bounds())
