@@ -19,7 +19,7 @@ from keras_artl.maths.variation import Domain, Sampler
 from keras_artl.settings import Settings
 
 _CHUNK_VALUES = 1 << 19
-# In spans of a channel: `Reach.room`. A long tail has more, and a date's trend holds its last level.
+# In spans: `Reach.room`. A long tail has more, and the trend of a date holds its last level.
 # In raw units or a stated domain, the limit only keeps float32 finite.
 _ROOM, _TAIL_ROOM, _DATE_ROOM, _FREE_ROOM = 3.0, 15.0, 1e-6, 1e6
 # A row is unfamiliar from this many spans on. New rows often lie a little past the extremes.
