@@ -26,7 +26,8 @@ from keras_artl.optimizer import SGSD
 from keras_artl.result import FitResult
 from keras_artl.saving import archives, export, format
 from keras_artl.saving.files import AnyPath
-from keras_artl.search.choose import Choice, Problem, choose
+from keras_artl.search.choose import Choice, choose
+from keras_artl.search.problem import Problem
 from keras_artl.selection import Selection
 from keras_artl.settings import FitOptions, Settings, refuse
 from keras_artl.training import callbacks as watching

@@ -21,7 +21,8 @@ from keras_artl.diagnostics.report import OutlierReport
 from keras_artl.families.learner import Form, Learner
 from keras_artl.families.stacks import Members
 from keras_artl.maths import trimming
-from keras_artl.search.choose import Choice, Problem
+from keras_artl.search.choose import Choice
+from keras_artl.search.problem import Problem
 from keras_artl.selection import Selection
 from keras_artl.settings import Settings
 from keras_artl.training.epochs import divergence

@@ -18,7 +18,8 @@ from keras_artl.families import inspection, learner_for
 from keras_artl.limits import check_count
 from keras_artl.model import ARTLModel
 from keras_artl.saving.files import staged
-from keras_artl.search.choose import Choice, Problem
+from keras_artl.search.choose import Choice
+from keras_artl.search.problem import Problem
 from keras_artl.search.study import Study, trimmed_score
 from keras_artl.settings import FitOptions, Settings
 from keras_artl.training import callbacks, replicas

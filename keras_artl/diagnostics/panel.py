@@ -34,7 +34,10 @@ def readings(rows: Rows, expected: Array) -> list[tuple[Readings, Array]]:
 def fit(rows: Rows, expected: Array, settings: Settings) -> list[Judge]:
     """Learns from training rows, which may be dirty. `expected` is in y's units, not bounded."""
     outputs = enumerate(_evidence(rows, expected))
-    return [estimation.judge_of(own, settings.bounds_of(n)) for n, own in outputs]
+    keep = settings.keep or 1.0
+    return [
+        estimation.judge_of(_among_kept(own, keep), settings.bounds_of(n)) for n, own in outputs
+    ]
 
 
 def refit(judges: list[Judge], rows: Rows, expected: Array) -> list[Judge]:
@@ -104,6 +107,13 @@ def report(
         out_of_sample,
         RowLabels.of(source.index),
     )
+
+
+def _among_kept(rows: Readings, keep: float) -> Readings:
+    """Leaves out the levels at which every row is trimmed, which would pass for noisy ones."""
+    sizes = np.abs(rows.y - rows.expected)
+    kept = rows.expected[sizes <= np.quantile(sizes, keep)]
+    return rows.take((rows.expected >= kept.min()) & (rows.expected <= kept.max()))
 
 
 def _evidence(rows: Rows, expected: Array) -> list[Readings]:

@@ -1,7 +1,6 @@
 """Settles what the settings leave open, and where the final fit starts."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,44 +13,23 @@ from keras_artl.diagnostics import panel
 from keras_artl.diagnostics.calibration import Calibration, Evidence
 from keras_artl.diagnostics.judge import stuck_runs
 from keras_artl.diagnostics.report import OutlierReport
-from keras_artl.families.learner import Learner, Recipe
 from keras_artl.limits import MIN_SEARCH_ROWS
-from keras_artl.maths import robust
-from keras_artl.maths.variation import Sampler
 from keras_artl.maths.warp import Warp
 from keras_artl.search.contenders import Contender
 from keras_artl.search.folds import assign_folds
+from keras_artl.search.head_start import head_start
+from keras_artl.search.problem import Problem
 from keras_artl.search.rounds import SUSPECT, Findings, Search, effort_for
-from keras_artl.search.scout import Sighting, scout
 from keras_artl.search.trials import Course, Task
 from keras_artl.selection import Block, Selection
 from keras_artl.settings import Settings
 from keras_artl.training.progress import Progress
 
 _WIDE, _WIDE_STEPS = 64, 3000
-_HEAD_START_STEPS = 600
 _ROWS_A_WEIGHT = 10
 _SIZE_MARGIN = 1.5
 # Nominal seconds, for the progress bar.
 _SCOUTING, _SEARCHING = 0.4, 3.0
-
-
-class Problem(NamedTuple):
-    """Checked and scaled rows, what is to learn them, and how.
-
-    A fit `converges` unless the user has counted out its epochs.
-    """
-
-    rows: Rows
-    learner: Learner
-    settings: Settings
-    seed: int
-    converges: bool = True
-
-    @property
-    def sampler(self) -> Sampler:
-        """Of the penalty's points."""
-        return self.rows.encoder.sampler(self.settings.domain, self.seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +72,7 @@ def choose(problem: Problem, progress: Progress) -> Choice:
     sample = replace(sample, targets=rows.targets.within(supports, settings))
     sample = sample.doubting(sample.source.counted)
     if converges and settings.keep < 1 and sample.source.counted.sum(0).min() >= MIN_SEARCH_ROWS:
-        weights = _head_start(problem, sample, block, weights)
+        weights = head_start(problem, sample, block, weights)
     selection = Selection([block], [settings.keep] * source.y.shape[1])
     return Choice(selection, [weights], sample.targets, seed, _or_none(_outside(supports, source)))
 
@@ -110,7 +88,7 @@ def explore(problem: Problem, folds: int, progress: Progress) -> tuple[Findings,
         "first look", _SCOUTING * source.y.shape[1], _SEARCHING * effort_for(len(numbers))
     )
     sample = rows.take(numbers)
-    sightings = _sightings(problem, sample, curved=settings.standardize)
+    sightings = problem.sightings(sample, curved=settings.standardize)
     warp = Warp.joined([seen.warp for seen in sightings])
     targets = TargetScale.of(sample.source, settings.standardize, warp)
     sample = replace(sample, targets=targets.within([s.judge.support for s in sightings], settings))
@@ -176,33 +154,6 @@ def predict(contender: Contender, rows: Rows) -> Array:
         return [rows.targets.decode(outputs.mean(axis=0, dtype=np.float64))]
 
     return in_chunks(mean, len(rows.packed), 25 * rows.encoder.chunk)[0]
-
-
-def _sightings(problem: Problem, sample: Rows, curved: bool) -> list[Sighting]:
-    outputs = enumerate(panel.readings(sample, sample.source.y))
-    bounds_of = problem.settings.bounds_of
-    return [scout(own.take(rows), bounds_of(n), curved, problem.seed) for n, (own, rows) in outputs]
-
-
-def _head_start(problem: Problem, sample: Rows, block: Block, weights: list[Array]) -> list[Array]:
-    """Trains on the rows that the scout trusts, if the mistakes lie on one side.
-
-    From a start among all the targets, trimming would settle between the clean and the wrong ones.
-    """
-    sightings = _sightings(problem, sample, curved=False)
-    if not any(seen.one_sided for seen in sightings):
-        return weights
-    trusted = sample.source.counted.copy()
-    for output, seen in enumerate(sightings):
-        trusted[sample.source.counted[:, output], output] = ~seen.flagged
-    folds = np.zeros(len(trusted), int)
-    task = Task.of(sample, trusted, folds, problem.sampler)
-    recipe = Recipe(block.family, block.order, block.power, np.zeros(1), [0.0])
-    own = Contender.of(problem.learner, recipe, problem.settings, task)
-    weights = weights or own.new_weights(1, task, np.random.default_rng(problem.seed))
-    spreads = [robust.centre_and_scale(y[w])[1] for y, w in zip(task.y.T, trusted.T, strict=True)]
-    course = Course(_HEAD_START_STEPS, problem.learner.rate, np.array(spreads) / 3)
-    return own.trials.train(weights, np.array(block.strengths), folds[:1] - 1, task, course)
 
 
 def _for_all_rows(

@@ -11,8 +11,9 @@ from keras_artl.diagnostics import panel
 from keras_artl.diagnostics.calibration import Calibration
 from keras_artl.metrics import TrimmedLoss
 from keras_artl.search import choose
-from keras_artl.search.choose import Choice, Problem
+from keras_artl.search.choose import Choice
 from keras_artl.search.contenders import Contender, train_all
+from keras_artl.search.problem import Problem
 from keras_artl.search.trials import Course, Task
 from keras_artl.training.progress import Progress
 
