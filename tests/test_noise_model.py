@@ -169,6 +169,15 @@ def test_like_neighbours_vouch_for_rows_beside_a_jump_only_where_rows_are_dense(
     assert np.flatnonzero(found).tolist() == [232, 233, 234, 235, 236, 238, 239] * (features == 1)
 
 
+def test_a_plateau_does_not_make_loose_neighbours_vouch_for_an_outage():
+    random = np.random.default_rng(0)
+    x = random.random((2000, 5))
+    curve = np.clip(3 * x[:, 0] - 1.2, 0, 1)
+    down = (x[:, 1] < 0.1) & (curve > 0.1)
+    y = np.where(down, 0, curve + random.normal(0, 0.01, 2000) * (curve % 1 > 0))
+    assert not continuing(x, y, curve, down, np.full(2000, 0.01)).any()
+
+
 @pytest.mark.parametrize(("wrong", "flagged"), [(0.0, True), (-999.0, False)])
 def test_a_zero_within_the_noises_tail_is_flagged_only_where_dropouts_are_common(wrong, flagged):
     random = np.random.default_rng(0)

@@ -76,8 +76,8 @@ def test_a_fixed_keep_reaches_the_trimmed_optimum_with_nearly_half_raised(own):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_line_escapes_a_cluster_of_wrong_rows_far_out_in_x(seed):
     random = np.random.default_rng(seed)
-    x = np.r_[random.normal(0, 1, 44), random.normal(-8, 0.1, 6)]
-    y = np.r_[x[:44], np.full(6, 2.0)] + random.normal(0, 0.4, 50)
+    x = np.r_[random.normal(0, 1, 44), random.normal(-12, 0.1, 6)]
+    y = np.r_[x[:44], np.full(6, 2.0)] + random.normal(0, 0.6, 50)
     line = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
     model = fitted(fixed(line, strength=0, keep=0.7), x, y)
     assert np.ptp(model.predict([0.0, 1.0])) == pytest.approx(1, abs=0.3)

@@ -9,8 +9,9 @@ from keras_artl.arrays import Array
 _NEIGHBOURS = 10
 _MOST_FEATURES = 12
 _FARTHEST, _AGREEMENT = 30.0, 0.6
-# In noise sd. Two readings of one value differ by √2 of them, and half the time by less than 1.
-_SAME, _DENSE = 2.5, 1.5
+# In noise sd. Two readings of one value differ by √2 of them, and nine times in ten by 2.3
+# at most. Where good neighbours often differ by more, a likeness may be chance.
+_SAME, _DENSE = 2.5, 3.5
 _CHAIN_NEIGHBOURS, _PROBES = 4, 200
 
 
@@ -52,7 +53,7 @@ def continuing(x: Array, y: Array, expected: Array, flagged: Array, sd: Array) -
     near = KDTree(x).query(x[rows], _CHAIN_NEIGHBOURS + 1, eps=0.2)[1]
     gaps = np.abs(y[near] - y[rows, None]) / (sd[rows, None] + 1e-100)
     usual = gaps[good[rows, None] & good[near] & (near != rows[:, None])]
-    if len(usual) and np.median(usual) < _DENSE:
+    if len(usual) and np.quantile(usual, 0.9) < _DENSE:
         while (joined := (good[near] & (gaps < _SAME)).any(1) & ~good[rows]).any():
             good[rows[joined]] = True
     return np.asarray(good & flagged)
