@@ -139,7 +139,7 @@ class Search:
         for pilot in range(_PILOTS):
             self._rescale(by_noise=pilot > 0)
             self._restart(None)
-            trust = self._leaning() * self.clean + _SUSPECT_WEIGHT * suspects * (pilot == 0)
+            trust = self._leaning() * (self.clean + _SUSPECT_WEIGHT * suspects * (pilot == 0))
             self._train(_PILOT, _PILOT_BOUND * self._spread, trust)
             changed = self._judge(pilot=True, spare=pilot > 0, rescale=pilot == 0)
             if changed < 0.01:
