@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -11,15 +11,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_artl.arrays import Array
+from keras_artl.arrays import Array, Nest
+from keras_artl.course import Course
 from keras_artl.data.identity import Identity
 from keras_artl.data.rows import MOST_SAMPLED, Batch, Rows
-from keras_artl.data.source import Source, read_features, read_training
-from keras_artl.data.targets import TargetScale
+from keras_artl.data.source import Known, Source, read_training, same_columns
 from keras_artl.diagnostics import panel
 from keras_artl.diagnostics.calibration import Calibration
 from keras_artl.diagnostics.report import OutlierReport
-from keras_artl.families import learner_for, stacks
+from keras_artl.families import anatomy, learner_for, stacks
 from keras_artl.families.learner import Form
 from keras_artl.limits import check_count, check_number
 from keras_artl.optimizer import SGSD
@@ -32,13 +32,11 @@ from keras_artl.selection import Selection
 from keras_artl.settings import FitOptions, Settings, refuse
 from keras_artl.training import callbacks as watching
 from keras_artl.training import optimizers, replicas, step
-from keras_artl.training.epochs import Evaluation, Layout, Training
+from keras_artl.training.epochs import Evaluation, Training
+from keras_artl.training.feeds import Layout
 from keras_artl.training.logs import Logs
 from keras_artl.training.progress import Progress
 from keras_artl.training.xi import Xi
-
-# The search hands over trained members, which a full learning rate would scatter.
-_RATE_AFTER_SEARCH = 0.3
 
 
 @keras.saving.register_keras_serializable(package="keras_artl")
@@ -46,8 +44,8 @@ class ARTLModel(keras.Model):
     """Regression for targets of which some are wrong. It minimises ½T_h(y − f(x)) + λC_{k,q}(f).
 
     Args:
-        network: A Keras model with one input and a linear last layer. It receives standardised,
-            encoded features, and holds the trained weights after `fit`. Without one, the model
+        network: Any Keras model that gives one number for each output. It
+            holds the trained weights after `fit`. Without one, the model
             builds networks to suit the data.
         strength: λ, the weight of the penalty on the function's derivatives, or "auto".
         keep: h/n, the share of rows to trust, from 0.5 to 1, or "auto".
@@ -58,7 +56,8 @@ class ARTLModel(keras.Model):
         domain: Ω as (lower, upper) in x's units. By default, the box around the data.
         bounds: The range of a valid target, such as `(0, None)`, or "auto". Predictions and
             intervals stay inside it, and a target outside a stated one is wrong.
-        standardize: Whether to scale x and y inside the model.
+        standardize: Whether to scale x and y inside the model, or only the "targets". "auto" leaves
+            alone what the network prepares itself, and suits y to the range of its last layer.
         trainable_xi: Whether the optimizer trains ξ like a weight, as the paper's authors do.
         save_report: Whether saved files and pickles hold the report on the training rows, and ξ.
             They then hold every training target and index label.
@@ -86,7 +85,7 @@ class ARTLModel(keras.Model):
         samples: int = 16,
         domain: Any = None,
         bounds: Any = "auto",
-        standardize: bool = True,
+        standardize: bool | str = "auto",
         trainable_xi: bool = False,
         save_report: bool = False,
         seed: int | None = None,
@@ -122,6 +121,9 @@ class ARTLModel(keras.Model):
         with self.distribute_strategy.scope():
             logs, self._default_sgsd = Logs(metrics, getattr(self, "_logs", None)), SGSD()
             chosen = self._default_sgsd if optimizer in (None, "sgsd", "SGSD") else optimizer
+            network, scales = self._learner.network, kwargs.get("auto_scale_loss", True)
+            if network is not None and scales and anatomy.computes_in_float16(network):
+                chosen = optimizers.loss_scaled(chosen)
             super().compile(chosen, metrics=logs.given or None, **kwargs)
         logs.compiled = super().metrics[1:2] if logs.given or kwargs.get("weighted_metrics") else []
         self._logs: Logs = logs
@@ -141,8 +143,8 @@ class ARTLModel(keras.Model):
         class_weight: None = None,
         sample_weight: Any = None,
         initial_epoch: int = 0,
-        steps_per_epoch: None = None,
-        validation_steps: None = None,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
         validation_batch_size: int | None = None,
         validation_freq: Any = 1,
         groups: Any = None,
@@ -151,12 +153,26 @@ class ARTLModel(keras.Model):
 
         Without `epochs` it trains to convergence. `epochs`, `batch_size` and `callbacks` apply to
         the final fit, not to the search. Rows with equal `groups` share a fold of the search. A
-        second fit continues on the same rows, and starts afresh on others. Any error leaves the
-        model as it was.
+        second fit continues on the same rows. On others it fine-tunes if it is given `epochs`, and
+        otherwise starts afresh. Any error leaves the model as it was.
         """
         options = FitOptions.checked(locals())
-        data = read_training(x, y, sample_weight, groups, validation_data, validation_split)
+        data = read_training(
+            *(x, y, sample_weight, groups, validation_data, validation_split),
+            *(steps_per_epoch, validation_steps),
+            expect=functools.partial(self._expected, options),
+            exchange=replicas.exchange(self.distribute_strategy),
+        )
         return self._fit(*data, options)
+
+    def _expected(self, options: FitOptions, x: Any, streamed: bool) -> Known:
+        """Returns the fields to read: the present fit's if this one goes on from it."""
+        earlier = self._result
+        if earlier and options.epochs is not None and earlier.accepts(self._settings):
+            known = earlier.encoder.fields
+            if same_columns(known, x):
+                return known, None
+        return self._learner.inputs(x, self._settings, streamed), None
 
     def _fit(
         self,
@@ -171,42 +187,51 @@ class ARTLModel(keras.Model):
         settings.check_outputs(source.y.shape[1])
         if not self.trainable:
             raise ValueError("This model is frozen. Set `trainable = True` to fit it.")
-        with self._all_or_nothing() as undo:
+        with self._all_or_nothing() as undo, step.full_precision():
             resumed = watching.restore_backup(self, options.callbacks)
             earlier, rate = self._result, self._rates.wanted(self.optimizer)
-            continued = earlier and search is choose and earlier.continued(source, settings)
-            if continued:
-                result, rows = continued
+            further = continued = None
+            if earlier and search is choose and earlier.accepts(settings):
+                further = continued = earlier.continued(source, resumed is not None)
+                if not (continued or resumed is not None or options.epochs is None):
+                    further = earlier.tuned(source)
+            if further:
+                result, rows = further
             elif resumed is not None:
                 raise ValueError(
                     "The folder of `BackupAndRestore` holds an unfinished fit on other rows, or "
                     "with other settings. Pass the same again, or delete the folder."
                 )
             else:
-                initial = earlier.initial if earlier else None
+                before = (earlier.initial, earlier.plan) if earlier else (None, None)
                 with strategy.scope():
-                    learner, encoder = self._learner.suit(source, settings, initial)
+                    suited = self._learner.suit(source, settings, *before)
                 undo.callback(stacks.keep(self.variables))  # The network may be newly built.
-                rows = Rows.of(source, encoder, TargetScale.of(source, settings.standardize))
-                problem = Problem(
-                    rows, learner, settings, settings.drawn_seed(), options.epochs is None
-                )
+                seed = settings.drawn_seed()
+                problem = Problem.of(source, suited, settings, seed, options.epochs is None)
                 searched = min(len(source.used), MOST_SAMPLED) * settings.searches
-                progress.after = Layout.of(source, options, 1).cost(options.epochs, searched)
-                choice, identity, rows = _agreed(strategy, rows, lambda: search(problem, progress))
+                layout = Layout.of(source, options, 1)
+                progress.after = layout.cost(layout.total(options.epochs, searched))
+                choice, identity, rows = _agreed(
+                    strategy, problem.rows, lambda: search(problem, progress)
+                )
                 with strategy.scope():
-                    result = FitResult.starting(choice, problem, identity)
+                    result = FitResult.starting(choice, problem, identity, settings)
+            # Other rows get the optimizer as it was given, unless the epochs count on.
+            anew = not (continued or (further and options.initial_epoch))
+            if anew:
                 optimizers.set_rate(self.optimizer, rate)
 
             # From here on, callbacks see the new result.
-            validation = result.rows(held_out) if held_out else None
-            self._result, self._judge = result, lambda: result.judged(rows, validation, settings)
-            self._rates = optimizers.Rates(rate)
+            course = Course(
+                result, rows, held_out, settings, options, strategy.num_replicas_in_sync
+            )
+            self._result, self._judge, self._rates = result, course.judged, optimizers.Rates(rate)
             try:
-                logs = self._train(rows, validation, options, resumed, not continued, progress)
+                logs = self._train(course, options, resumed, anew, not continued, progress)
             except KeyboardInterrupt:
                 # As in Keras, Ctrl-C keeps the training so far, unless that would cost another fit.
-                if continued or earlier is None:
+                if further or earlier is None:
                     self._conclude()
                     undo.pop_all()
                 raise
@@ -216,45 +241,42 @@ class ARTLModel(keras.Model):
 
     def _train(
         self,
-        rows: Rows,
-        validation: Rows | None,
+        course: Course,
         options: FitOptions,
         resumed: int | None,
-        afresh: bool,
+        anew: bool,
+        new_rows: bool,
         progress: Progress,
     ) -> dict[str, float]:
         """Readies ξ and the optimizer, and runs the epochs. Returns the last logs."""
-        result, xi, strategy = self._fitted(), self._xi, self.distribute_strategy
-        data, lands = result.training_tensors(rows), self._sgsd.lands(xi)
-        with strategy.scope():
-            if afresh or not xi.started:
-                threshold = xi.threshold.numpy() if lands and not afresh else None
-                xi.start(*result.trimming(rows, data), threshold)
-            self.optimizer = optimizers.built_for(self.optimizer, self.trainable_variables, afresh)
+        result, xi, feed = self._fitted(), self._xi, course.feed
+        lands = self._sgsd.lands(xi)
+        with self.distribute_strategy.scope():
+            if new_rows or not xi.started or feed.layout.short:
+                threshold = xi.threshold.numpy() if lands and not new_rows else None
+                xi.start(*course.trimming(), threshold)
+            variables = self.trainable_variables
+            self.optimizer = optimizers.built_for(self.optimizer, variables, anew)
             self._logs.build(len(result.output_names))
-        layout = Layout.of(rows.source, options, strategy.num_replicas_in_sync)
-        usual = layout.epochs(result.selection.rows)
-        last = usual if options.epochs is None else options.epochs
-        epochs = range(resumed or options.initial_epoch, last)
-        progress.after = layout.cost(len(epochs), 0, sum(np.prod(w.shape) for w in self.weights))
+        epochs = range(resumed or options.initial_epoch, course.epochs)
+        size = sum(np.prod(weight.shape) for weight in self.weights)
+        progress.after = feed.layout.cost(len(epochs) * (feed.steps or 0), size)
         progress.begin_training()
-        watchers = watching.for_fit(self, options, self._logs.names, last, layout.steps)
+        watchers = watching.for_fit(self, options, self._logs.names, course.epochs, feed.steps)
         self.stop_training = False
         watchers.on_train_begin()
         if optimizers.rate_of(self.optimizer) == "auto":
-            peak = self._learner.rate * (_RATE_AFTER_SEARCH if result.selection.candidates else 1)
-            steps = 0 if watching.sets_learning_rate(options.callbacks) else layout.steps
-            self._sgsd.anneal(peak, last * steps, epochs.start * steps)
+            course.schedule(self._sgsd, self._learner.rate, epochs.start)
         refresh = functools.partial(xi.refresh, lands, xi.values.shape[1])
         training = result.traces.get(
             "train",
-            lambda: Training(self, layout, result.encoder.unpack, refresh),
+            lambda: Training(self, feed.layout, result.encoder.unpack, refresh),
             *(self.optimizer, self._logs, xi.values),
-            settings=(layout, self.run_eagerly, self.jit_compile, self._sgsd.automatic),
+            settings=(course.form, self.run_eagerly, self.jit_compile, self._sgsd.automatic),
         )
-        validate = self._validator(validation, options, watchers) if validation else None
-        used, seed = rows.source.used, result.seed if options.shuffle else None
-        logs = training.run(data, used, seed, epochs, watchers, validate, progress.training)
+        validate = self._validator(held, options, watchers) if (held := course.validation) else None
+        report = course.reporter(progress.training)
+        logs = training.run(feed, epochs, watchers, validate, report, course.watch)
         if epochs:
             self.optimizer.finalize_variable_values(self.trainable_variables)
         watchers.on_train_end(logs)
@@ -268,24 +290,27 @@ class ARTLModel(keras.Model):
     def train_step(self, data: Batch) -> dict[str, tf.Tensor]:
         """Takes one SGSD step on a batch of standardised, numbered rows."""
         result, logs = self._fitted(), self._logs
-        members, compiled = result.members, step.compiler(self.jit_compile)
+        members, guide = result.members, data.guide
+        compiled = step.compiler(self.jit_compile and self._learner.compilable)
+        strengths = result.strengths if guide is None else guide.strengths
         sampler = result.encoder.sampler(self._settings.domain, result.seed)
         points = sampler.draw(self._settings.samples, data.step, data.x)
         with tf.GradientTape() as tape:
             mine, regularisers = compiled(members.on_batch)(replicas.share(data.x))
             # HOVR: k nested tapes at the uniform points.
             variation = compiled(members.variation)(points)
-            penalty = (
-                tf.reduce_sum(result.strengths * variation) + regularisers + members.restraint()
-            )
+            penalty = tf.reduce_sum(strengths * variation) + regularisers + members.restraint()
         predictions = replicas.gather(mine, axis=1)
         residuals = result.targets.link().residuals(data.y, predictions)
         residuals = step.by_row(tf.where(data.counted, residuals, 0.0))
         shares = tf.tile(data.weights / (data.mean_size * result.form.outputs), [1, members.size])
 
         # ξ absorbs the residuals of the trimmed rows, and θ is pulled by what it leaves.
-        is_kept, left, xi_gradients = self._sgsd.update_xi(self._xi, data.rows, residuals, shares)
-        pull = step.by_member(2 * shares * left, members.size)
+        within = None if guide is None else guide.keeps(data, predictions)
+        absorbed = self._sgsd.update_xi(self._xi, data.rows, residuals, shares, within)
+        is_kept, left, xi_gradients = absorbed
+        pull = 2 * left if guide is None else guide.pull(data, left, residuals)
+        pull = step.by_member(shares * pull, members.size)
         variables = result.network.trainable_variables
         step.descend(self.optimizer, tape, variables, mine, pull, penalty, xi_gradients)
 
@@ -310,14 +335,14 @@ class ARTLModel(keras.Model):
         batch_size: int | None = None,
         verbose: Any = "auto",
         sample_weight: Any = None,
-        steps: None = None,
+        steps: int | None = None,
         callbacks: Any = None,
         return_dict: bool = False,
         **kwargs: None,
     ) -> Any:
         """Returns ½T_h at the model's `keep`, `trimmed_loss`, and any further metrics."""
-        refuse(steps=steps, **kwargs)
-        data = self._fitted().read(x, y, sample_weight).tensors()
+        refuse(**kwargs)
+        data = (rows.tensors() for rows in self._fitted().scan(x, y, sample_weight, steps))
         watchers = watching.for_call(self, callbacks, int(verbose == "auto") or verbose)
         logs = self._evaluate(data, batch_size, watchers)
         return logs if return_dict else list(logs.values())
@@ -327,20 +352,18 @@ class ARTLModel(keras.Model):
         x: Any,
         batch_size: int | None = None,
         verbose: Any = "auto",
-        steps: None = None,
+        steps: int | None = None,
         callbacks: Any = None,
     ) -> Array:
         """Returns float64 predictions shaped (rows, outputs), in y's units. It prints nothing."""
-        refuse(steps=steps)
         result = self._fitted()
         size = None if batch_size is None else check_count("batch_size", batch_size, 1)
-        values = read_features(x, result.encoder.fields)
         if not callbacks:
-            return result.predict(values, chunk=size)[0]
+            return result.predict_on(x, None, size, steps)[0]
         watchers = watching.for_call(self, callbacks, 0)
         watchers.on_predict_begin()
         watchers.on_predict_batch_begin(0)
-        (predictions,) = result.predict(values, chunk=size)
+        (predictions,) = result.predict_on(x, None, size, steps)
         watchers.on_predict_batch_end(0, {"outputs": predictions})
         watchers.on_predict_end()
         return predictions
@@ -360,7 +383,7 @@ class ARTLModel(keras.Model):
                 "`fit`, or leave `strength` or `keep` automatic."
             )
         multiples = result.calibration.multiples(check_number("coverage", coverage, 1e-9, 1 - 1e-9))
-        _, lower, upper = result.predict(read_features(x, result.encoder.fields), multiples)
+        _, lower, upper = result.predict_on(x, multiples)
         return lower, upper
 
     def calibrate(self, x: Any, y: Any = None, sample_weight: Any = None) -> None:
@@ -374,16 +397,18 @@ class ARTLModel(keras.Model):
         """Reports on the training rows, or on new ones if given."""
         result = self._current()
         if x is not None or y is not None:
-            rows = result.read(x, y, sample_weight)
-            return panel.report_new(result.judges, rows, result.expect(rows))
+            parts = result.scan(x, y, sample_weight)
+            reports = [panel.report_new(result.judges, rows, result.expect(rows)) for rows in parts]
+            return OutlierReport.joined(reports)
         if result.report is not None:
             return result.report
         if found := self._likely_rows and result.identity.find(self._likely_rows):
             rows = result.rows(found[0])
             return panel.report(result.judges, rows, result.expect(rows))
         raise RuntimeError(
-            "This model was loaded from a file that holds no training rows. Pass the rows, as in "
-            "`outliers(x, y)`, or make the model with `save_report=True` before saving it."
+            "This model holds no training rows: it learned from a stream, or was loaded from a "
+            "file without them. Pass the rows, as in `outliers(x, y)` or `outliers(dataset)`, or "
+            "make the model with `save_report=True` before saving it."
         )
 
     def predict_on_batch(self, x: Any) -> Array:
@@ -632,7 +657,7 @@ class ARTLModel(keras.Model):
         return [logs.held_out, *(m for m in self.metrics if m not in (logs.loss, logs.variation))]
 
     def _evaluate(
-        self, data: list[tf.Tensor], size: int | None, watchers: keras.callbacks.CallbackList
+        self, data: Iterable[list[Nest]], size: int | None, watchers: keras.callbacks.CallbackList
     ) -> dict[str, float]:
         result = self._fitted()
         size = result.encoder.chunk if size is None else check_count("batch_size", size, 1)
@@ -650,10 +675,11 @@ class ARTLModel(keras.Model):
     def _validator(
         self, rows: Rows, options: FitOptions, watchers: keras.callbacks.CallbackList
     ) -> Callable[[int], dict[str, float]]:
-        data = rows.tensors()
+        held = [] if rows.source.stream else [rows.tensors()]
 
         def validate(epoch: int) -> dict[str, float]:
-            due = options.validates(epoch)
+            due, windows = options.validates(epoch), map(self._fitted().rows, rows.source.windows())
+            data = held or (window.tensors() for window in windows)
             logs = self._evaluate(data, options.validation_batch_size, watchers) if due else {}
             return {f"val_{name}": value for name, value in logs.items()}
 

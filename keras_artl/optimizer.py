@@ -10,7 +10,7 @@ from keras_artl.maths import trimming
 from keras_artl.training.xi import Xi
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.99, 1e-8
-_WARM_UP = 0.05
+_WARM_UP, _HELD_WARM_UP = 0.05, 100
 SCRATCH = "sgsd_scratch"
 
 
@@ -50,7 +50,8 @@ class SGSD(keras.optimizers.Optimizer):
         kwargs.setdefault("name", "sgsd")
         super().__init__(learning_rate=_number(learning_rate), **kwargs)
         self.adaptive, self.automatic = adaptive, adaptive and _is_auto(learning_rate)
-        # The annealing's first step, length and peak factor. No length means a constant rate.
+        # The annealing's first step, length and peak factor. No length means a constant rate,
+        # and a negative one the steps of a warm-up that no decay follows.
         self._course = self.add_variable((3,), dtype="float32", name="course")
         self._correction: tf.Tensor | None = None
 
@@ -63,7 +64,8 @@ class SGSD(keras.optimizers.Optimizer):
         first, steps, peak = tf.unstack(tf.convert_to_tensor(self._course))
         progress = tf.minimum((tf.cast(self.iterations, tf.float32) - first) / steps, 1)
         factor = tf.minimum(progress / _WARM_UP, tf.square(tf.cos(math.pi / 2 * progress)))
-        return tf.cast(rate, tf.float32) * tf.where(steps > 0, peak * factor, 1)
+        held = tf.where(steps < 0, tf.minimum(-progress, 1), 1)
+        return tf.cast(rate, tf.float32) * tf.where(steps > 0, peak * factor, held)
 
     @learning_rate.setter
     def learning_rate(self, rate: Any) -> None:
@@ -79,6 +81,11 @@ class SGSD(keras.optimizers.Optimizer):
         # A short course after a long one peaks lower, or it would undo more than it could mend.
         peak = math.sqrt(updates / max(first + updates, updates, 1))
         self._course.assign([first - 0.5, updates, peak])
+
+    def hold(self, rate: float) -> None:
+        """Warms up to `rate` and stays there, for a fit whose length is not known yet."""
+        self.anneal(rate, 0)
+        self._course.assign(self._course + [0.0, -_HELD_WARM_UP, 0.0])  # noqa: RUF005
 
     def build(self, variables: list[keras.Variable]) -> None:
         """Creates Adam's two moments for each variable."""
@@ -128,7 +135,12 @@ class SGSD(keras.optimizers.Optimizer):
         )
 
     def update_xi(
-        self, xi: Xi, rows: tf.Tensor | None, residuals: tf.Tensor, shares: tf.Tensor
+        self,
+        xi: Xi,
+        rows: tf.Tensor | None,
+        residuals: tf.Tensor,
+        shares: tf.Tensor,
+        given: tf.Tensor | None = None,
     ) -> Absorbed:
         """Moves the batch's ξ. If ξ is trained like a weight, gives its gradient instead.
 
@@ -137,10 +149,12 @@ class SGSD(keras.optimizers.Optimizer):
             rows: The batch's row numbers, or `None` for all rows.
             residuals: The batch's residuals, shaped as ξ is.
             shares: Each row's weight in U: 1/n, when all rows are in the batch and unweighted.
+            given: Which rows to keep, if their rank is not to decide.
         """
         if self.lands(xi):
-            return Absorbed(*xi.land(rows, residuals))
+            return Absorbed(*xi.land(rows, residuals, given))
         is_kept, values = xi.read(rows, residuals)
+        is_kept = is_kept if given is None else given
         gradient = shares * trimming.xi_slope(residuals, values, is_kept)
         if not xi.trainable:
             xi.write(rows, values - self._omega(self.learning_rate) * gradient)

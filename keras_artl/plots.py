@@ -11,7 +11,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from keras_artl.arrays import Array
-from keras_artl.data import fields
+from keras_artl.data import fields, tensors
+from keras_artl.data.source import read_features
 from keras_artl.diagnostics.calibration import COVERAGE
 from keras_artl.maths import robust
 from keras_artl.model import ARTLModel
@@ -43,7 +44,7 @@ def fit(
     """
     result = model._current()
     known = result.encoder.fields
-    table = _by_column(known, fields.read(known, x))
+    table = _by_column(known, read_features(x, known))
     shown = _shown(list(table), features)
     if any(table[name].dtype == object for name in shown):
         raise ValueError(f"`features` must be numbers or dates. Received: {shown}.")
@@ -56,9 +57,7 @@ def fit(
     mesh = np.meshgrid(*axes)
     grid = {name: np.full(mesh[0].size, _typical(values)) for name, values in table.items()}
     grid |= {name: values.ravel() for name, values in zip(shown, mesh, strict=True)}
-    values = (
-        [np.column_stack(list(grid.values()))] if known[0].kind == "array" else [*grid.values()]
-    )
+    values = [np.column_stack(list(grid.values()))] if _is_array(known) else [*grid.values()]
     surface = result.predict(values)[0][:, output].reshape(mesh[0].shape)
     dates = {f.name for f in known if f.kind == "date"}
 
@@ -164,11 +163,17 @@ def _within_view(observed: Array, flags: Array) -> Array:
     return np.asarray(np.clip(observed, low - margin, high + margin))
 
 
+def _is_array(known: list[fields.Field]) -> bool:
+    return known[0].kind in ("array", tensors.SINGLE)
+
+
 def _by_column(known: list[fields.Field], values: list[Array]) -> dict[str, Array]:
-    if known[0].kind != "array":
+    if not (_is_array(known) or tensors.are_inputs(known)):
         return {f.name: array for f, array in zip(known, values, strict=True)}
-    if values[0].ndim != 2:
-        raise ValueError("`plots.fit` needs rows that are vectors. Use `plots.residuals`.")
+    if values[0].ndim != 2 or not _is_array(known):
+        raise ValueError(
+            "`plots.fit` needs a table, or one array of vectors. Use `plots.residuals`."
+        )
     return {f"x{number}": column for number, column in enumerate(values[0].T)}
 
 
@@ -181,9 +186,7 @@ def _shown(names: list[str], features: Any) -> list[str]:
 
 
 def _span(values: Array) -> tuple[float, float]:
-    ordered = np.sort(values[~np.isnan(values)].astype(np.float64))
-    floor, ceiling = robust.fences(ordered)
-    inside = ordered[(ordered >= floor) & (ordered <= ceiling)]
+    inside = robust.main_values(values[~np.isnan(values)].astype(np.float64))
     return inside[0], inside[-1]
 
 

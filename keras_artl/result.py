@@ -1,6 +1,6 @@
 """Everything that a fit learns, and the predictions that follow from it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,19 +8,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_artl.arrays import Array, in_chunks
-from keras_artl.data.features import Encoder
+from keras_artl.arrays import Array, Nest, in_chunks
 from keras_artl.data.identity import Identity
-from keras_artl.data.rows import Rows
-from keras_artl.data.source import Source, read_source
+from keras_artl.data.rows import AnyEncoder, Rows
+from keras_artl.data.source import Source, read_source, scan, scan_features
 from keras_artl.data.targets import TargetScale
 from keras_artl.diagnostics import panel
 from keras_artl.diagnostics.calibration import COVERAGE, Calibration, Evidence
 from keras_artl.diagnostics.judge import Judge
 from keras_artl.diagnostics.report import OutlierReport
-from keras_artl.families.learner import Form, Learner
+from keras_artl.families.learner import Form, Learner, Plan
 from keras_artl.families.stacks import Members
 from keras_artl.maths import trimming
+from keras_artl.maths.mixture import LIKELY_STRAYS
 from keras_artl.search.choose import Choice
 from keras_artl.search.problem import Problem
 from keras_artl.selection import Selection
@@ -43,6 +43,7 @@ class FitResult:
         identity: Of the training rows, to recognise them in a later fit.
         set_aside: `Identity.places` of the flagged targets that trimming by size would miss.
         initial: `Learner.initial`, from which a later search starts.
+        plan: How it treats the network.
         evidence: What cross-validation found, if the intervals rest on that.
         report: On the training rows; `None` once loaded from a file without it.
         calibration: The noise and the interval widths; `None` only while training.
@@ -52,7 +53,7 @@ class FitResult:
         traces: The graphs that have captured this fit.
     """
 
-    encoder: Encoder
+    encoder: AnyEncoder
     targets: TargetScale
     output_names: list[str]
     selection: Selection
@@ -61,6 +62,7 @@ class FitResult:
     identity: Identity
     set_aside: Array | None
     initial: list[Array] | None
+    plan: Plan
     evidence: Evidence | None
     report: OutlierReport | None
     calibration: Calibration | None = None
@@ -70,12 +72,14 @@ class FitResult:
     traces: Traces = field(default_factory=Traces)
 
     @classmethod
-    def starting(cls, choice: Choice, problem: Problem, identity: Identity) -> "FitResult":
+    def starting(
+        cls, choice: Choice, problem: Problem, identity: Identity, settings: Settings
+    ) -> "FitResult":
         """Returns the fit at the start of its training, with the weights that were chosen."""
-        rows, learner, settings, *_ = problem
+        rows, learner, *_ = problem
         aside = None if choice.set_aside is None else identity.places(choice.set_aside)
         scaling = (rows.encoder, choice.targets, rows.source.output_names, choice.selection)
-        found = (learner.initial, choice.evidence, choice.report)
+        found = (learner.initial, problem.plan, choice.evidence, choice.report)
         result = cls(*scaling, settings.premises, choice.seed, identity, aside, *found)
         result = result.assembled(learner)
         result.members.start_from(choice.weights)
@@ -107,17 +111,45 @@ class FitResult:
     def assembled(self, learner: Learner, present: keras.Layer | None = None) -> "FitResult":
         """Returns the fit with a network: the `present` one if it will do."""
         network, stacks = learner.assemble(self.form, present)
+        if learner.network is not None:
+            blank = [
+                tf.zeros([1, *f.shape], s.dtype).numpy()
+                for f, s in zip(self.encoder.fields, self.encoder.signature, strict=True)
+            ]
+            network(self.encoder.unpack(self.encoder.pack_all(blank)), training=False)
         members = Members(stacks, [(b.order, b.power) for b in self.selection.blocks])
         return replace(self, network=network, members=members, traces=Traces())
 
-    def continued(self, source: Source, settings: Settings) -> tuple["FitResult", Rows] | None:
-        """Returns the fit, ready for more training, if these are its rows and its settings."""
+    def accepts(self, settings: Settings) -> bool:
+        """Says whether it can go on under these settings."""
+        return self.selection.honours(settings) and settings.accepts(self.premises)
+
+    def continued(self, source: Source, resumed: bool) -> tuple["FitResult", Rows] | None:
+        """Returns the fit, ready for more training, if these are its rows.
+
+        A stream cannot be recognised, so it counts only if a backup has `resumed` this fit.
+        """
         columns = [[(f.name, f.kind) for f in own.fields] for own in (source, self.encoder)]
-        alike = self.selection.honours(settings) and self.premises == settings.premises
-        found = self.identity.find(source) if alike and columns[0] == columns[1] else None
-        if found is None:
+        found = (source, self.identity) if resumed else None
+        if not source.stream:
+            found = self.identity.find(source)
+        if not found or columns[0] != columns[1]:
             return None
         return replace(self, identity=found[1], report=None), self.rows(found[0])
+
+    def tuned(self, source: Source) -> tuple["FitResult", Rows] | None:
+        """Returns the fit, ready for other rows, if they were read with its columns.
+
+        Its intervals stay, and follow the error on these rows.
+        """
+        if source.fields is not self.encoder.fields or source.y.shape[1] != len(self.output_names):
+            return None
+        source = source.with_outputs(self.output_names)
+        known = self.calibration if self.calibrated else None
+        evidence = known and Evidence(known, np.array(self.selection.keeps), None)
+        plan, identity = replace(self.plan, tuned=True), Identity.of(source)
+        changes: dict[str, Any] = {"plan": plan, "identity": identity, "evidence": evidence}
+        return replace(self, set_aside=None, report=None, **changes), self.rows(source)
 
     def same_as(self, other: "FitResult") -> bool:
         """Says whether both are stages of one fit."""
@@ -127,12 +159,12 @@ class FitResult:
         )
         return ours == theirs
 
-    def training_tensors(self, rows: Rows) -> list[tf.Tensor]:
+    def training_tensors(self, rows: Rows) -> list[Nest]:
         """Returns `rows.tensors`, without the targets that are set aside."""
         places = self.set_aside
         return rows.tensors(places is not None and self.identity.mask(places, rows.source.y.shape))
 
-    def trimming(self, rows: Rows, data: list[tf.Tensor]) -> tuple[tf.Tensor, Array]:
+    def trimming(self, rows: Rows, data: list[Nest]) -> tuple[tf.Tensor, Array]:
         """Returns the residuals as ξ is held, and how many to trim from each of their columns."""
         y, counted = (tensor[:, None] for tensor in (data[1], data[3]))
         residuals = self.targets.link().residuals(y, tf.constant(self.outputs(rows)))
@@ -140,26 +172,35 @@ class FitResult:
         kept = trimming.kept_count(self.selection.keeps, rows.source.counted.sum(axis=0)).numpy()
         return residuals, np.tile(np.maximum(np.sum(data[3], axis=0) - kept, 0), self.members.size)
 
-    def judged(self, rows: Rows, validation: Rows | None, settings: Settings) -> "FitResult":
+    def judged(self, rows: Rows, unseen: Rows | None, settings: Settings) -> "FitResult":
         """Returns the fit with a calibration and a report that describe the present weights."""
         expected = self.expect(rows)
         if not np.isfinite(expected).all():
             raise divergence("the network's outputs are not finite")
-        evidence, held_out = self.evidence, validation and validation.source.counted.any(0).all()
-        if evidence is not None:
+        evidence, tuned = self.evidence, self.plan.tuned
+        held_out = unseen if unseen and unseen.source.counted.any(0).all() else None
+        if evidence is not None and not (tuned and held_out):
+            if tuned and evidence.fitted is None:
+                found = panel.report_new(evidence.calibration.judges, rows, expected)
+                evidence = replace(evidence, clean=np.maximum(rows.source.share(found.clean), 0.5))
             evidence, calibration = evidence.follow(rows, expected)
-            report = self.report or panel.report(calibration.judges, rows, expected)
+            judges = [judge.wary(LIKELY_STRAYS * tuned) for judge in calibration.judges]
+            report = self.report or panel.report(judges, rows, expected)
         else:
             judges = panel.fit(rows, expected, settings)
             report = panel.report(judges, rows, expected)
             judges = panel.covering(judges, report, settings)
             calibration = Calibration.of(judges, rows, expected, report.clean)
-            if validation and held_out:
-                calibration = Calibration.on_unseen(judges, validation, self.expect(validation))
+            if held_out:
+                judges = panel.with_swaps(judges, rows, expected) if self.plan.once else judges
+                calibration = Calibration.on_unseen(judges, held_out, self.expect(held_out))
                 report = panel.report(calibration.judges, rows, expected)
         # A search leaves no evidence only where there are too many rows to memorise.
-        calibrated = bool(held_out or self.selection.candidates)
-        return replace(self, evidence=evidence, report=report).with_noise(calibration, calibrated)
+        calibrated = bool(held_out or evidence or (self.selection.candidates and not tuned))
+        report_of_all = None if rows.source.stream else report
+        return replace(self, evidence=evidence, report=report_of_all).with_noise(
+            calibration, calibrated
+        )
 
     def with_noise(self, calibration: Calibration, calibrated: bool) -> "FitResult":
         """Returns the fit with this calibration, and with its words in the selection."""
@@ -175,18 +216,29 @@ class FitResult:
         return Rows.of(source, self.encoder, self.targets)
 
     def read(self, x: Any, y: Any, sample_weight: Any = None) -> Rows:
-        """Reads, checks and scales new rows."""
+        """Reads, checks and scales new rows. Of a large dataset it takes a sample."""
         known = (self.encoder.fields, self.output_names)
-        return self.rows(read_source(x, y, sample_weight, None, *known))
+        source = read_source(x, y, sample_weight, None, lambda *_: known)
+        if source.stream:
+            source = read_source(*source.stream.survey().data, None, lambda *_: known)
+        return self.rows(source)
+
+    def scan(self, x: Any, y: Any, sample_weight: Any, steps: int | None = None) -> Iterator[Rows]:
+        """Reads, checks and scales new rows: a dataset's part by part."""
+        return map(
+            self.rows, scan(x, y, sample_weight, self.encoder.fields, self.output_names, steps)
+        )
 
     def serve(self, raw: Sequence[tf.Tensor], multiples: Any = None) -> list[tf.Tensor]:
         """Returns the prediction for raw tensors, and its interval at `Calibration.multiples`."""
-        x = self.encoder(raw)
+        x = self.encoder.unpack(packed := self.encoder.pack(raw))
         expected = self.targets.decode(tf.cast(tf.reduce_mean(self.members.at(x), 0), tf.float64))
         served = [self.targets.bounded(expected)]
         if multiples is not None and self.calibration is not None:
             doubts = self.targets.doubts(self.encoder, raw, expected)
-            served += self.calibration.intervals(self.encoder.table(x), expected, doubts, multiples)
+            served += self.calibration.intervals(
+                self.encoder.table(packed), expected, doubts, multiples
+            )
         return served
 
     def predict(
@@ -202,14 +254,29 @@ class FitResult:
         tensors, fixed = self.encoder.tensors, [] if multiples is None else [tf.constant(multiples)]
         return in_chunks(lambda rows: graph(tensors(values, rows), fixed), len(values[0]), size)
 
+    def predict_on(
+        self, x: Any, multiples: Array | None, chunk: int | None = None, steps: int | None = None
+    ) -> list[Array]:
+        """Reads `x`, which may be a dataset, and returns what `predict` does."""
+        parts = [
+            self.predict(v, multiples, chunk) for v in scan_features(x, self.encoder.fields, steps)
+        ]
+        return (
+            parts[0]
+            if len(parts) == 1
+            else [np.concatenate(own) for own in zip(*parts, strict=True)]
+        )
+
     def outputs(self, rows: Rows) -> Array:
         """Returns standardised outputs, shaped (rows, members, outputs)."""
 
-        def by_row(packed: tf.Tensor, _: object) -> list[tf.Tensor]:
+        def by_row(packed: Nest, _: object) -> list[tf.Tensor]:
             return [tf.transpose(self.members.at(self.encoder.unpack(packed)), [1, 0, 2])]
 
         graph = self.traces.get("outputs", lambda: Graph(by_row))
-        return in_chunks(lambda c: graph(rows.packed[c]), len(rows.packed), self.encoder.chunk)[0]
+        return in_chunks(
+            lambda c: graph(rows.take(c).packed), len(rows.source.y), self.encoder.chunk
+        )[0]
 
     def expect(self, rows: Rows) -> Array:
         """Returns the members' mean output in y's units, not yet bounded."""

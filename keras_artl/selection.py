@@ -57,7 +57,7 @@ class Selection:
         blocks: The members, by family.
         keeps: h/n for each output.
         candidates: Everything that was cross-validated; empty if nothing was searched.
-        rows: How many rows the search used.
+        rows: How many rows the search used, or were held out to choose during training.
         folds: Into how many folds it split them.
         targets: Each output's step, bounds, noise and scale, in words.
     """
@@ -116,7 +116,9 @@ class Selection:
             f"power={self.power:g} ({self.family})"
         )
         if not self.candidates:
-            return "\n".join([f"{head}: as given, without a search.", *self.targets])
+            watched = f"chosen during training, on {self.rows:,} held-out rows"
+            how = watched if self.rows else "as given, without a search"
+            return "\n".join([f"{head}: {how}.", *self.targets])
         lines = [
             head,
             *self.targets,

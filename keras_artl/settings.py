@@ -22,7 +22,7 @@ class Settings:
     samples: int = 16
     domain: list[Any] | None = None
     bounds: list[Any] | None = None
-    standardize: bool = True
+    standardize: bool | str | None = None
     trainable_xi: bool = False
     save_report: bool = False
     seed: int | None = None
@@ -39,9 +39,13 @@ class Settings:
         for name, high in (("order", MAX_ORDER), ("samples", 100_000)):
             if name in fixed:
                 fixed[name] = check_count(name, fixed[name], 1, high)
-        for name in ("standardize", "trainable_xi", "save_report"):
+        named = isinstance(scaling := given["standardize"], str) and scaling in ("auto", "targets")
+        for name in ("trainable_xi", "save_report", *["standardize"] * (not named)):
             if not isinstance(given[name], bool | np.bool_):
-                raise ValueError(f"`{name}` must be True or False. Received: {given[name]!r}.")
+                more = "'auto', 'targets', " * (name == "standardize")
+                raise ValueError(
+                    f"`{name}` must be {more}True or False. Received: {given[name]!r}."
+                )
             fixed[name] = bool(given[name])
         if given["seed"] is not None:
             fixed["seed"] = check_count("seed", given["seed"], 0, 2**63 - 1)
@@ -61,6 +65,13 @@ class Settings:
         """Those that shape a fit's scaling, so that it cannot be continued under others."""
         return {"standardize": self.standardize, "bounds": self.bounds}
 
+    def accepts(self, premises: dict[str, Any]) -> bool:
+        """Says whether a fit under these `premises` can go on. "auto" accepts any scaling."""
+        return self.bounds == premises["bounds"] and self.standardize in (
+            None,
+            premises["standardize"],
+        )
+
     def bounds_of(self, output: int) -> tuple[float, float] | None:
         """Returns the floor and the ceiling that the user stated for an output, if any."""
         if self.bounds is None:
@@ -79,7 +90,7 @@ class Settings:
 
     def config(self) -> dict[str, Any]:
         """Returns the arguments as the user would write them."""
-        automatic = ("strength", "keep", "order", "power", "bounds")
+        automatic = ("strength", "keep", "order", "power", "bounds", "standardize")
         return {k: "auto" if v is None and k in automatic else v for k, v in vars(self).items()}
 
 
@@ -99,7 +110,7 @@ class FitOptions:
     @classmethod
     def checked(cls, arguments: Mapping[str, Any]) -> "FitOptions":
         """Picks the options out of a call's arguments, or says which is wrong."""
-        refuse(**{k: arguments[k] for k in ("class_weight", "steps_per_epoch", "validation_steps")})
+        refuse(class_weight=arguments["class_weight"])
         return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
     def __post_init__(self) -> None:
@@ -128,7 +139,7 @@ def refuse(**arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(
-                f"`ARTLModel` does not take `{name}`: it reads all the rows it is given, and finds "
+                f"`ARTLModel` does not take `{name}`: it predicts numbers, and finds "
                 f"their shapes from the data. Received: {name}={value!r}."
             )
 

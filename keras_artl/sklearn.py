@@ -14,7 +14,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from keras_artl.arrays import Array
-from keras_artl.families import inspection
+from keras_artl.families import anatomy
 from keras_artl.model import ARTLModel
 
 
@@ -44,7 +44,7 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         samples: int = 16,
         domain: Any = None,
         bounds: Any = "auto",
-        standardize: bool = True,
+        standardize: bool | str = "auto",
         save_report: bool = False,
         epochs: int | None = None,
         batch_size: int | None = None,
@@ -129,7 +129,7 @@ class _Portable:
             }
             parts = _portable(added, self.seen)
             return _refilled, (type(layer), layer.built, layer.trainable, parts)
-        kinds = {type(inner) for inner in inspection.layers_in(layer)}
+        kinds = {type(inner) for inner in anatomy.layers_in(layer)}
         own = {k.__name__: k for k in kinds if not k.__module__.startswith("keras.")}
         return _revived, (own, *layer.__reduce__())
 

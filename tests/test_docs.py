@@ -87,6 +87,23 @@ def test_the_sensor_example_finds_the_wrong_readings(capsys):
     assert reply["lower"][0][0] < 40 + 25 * 0.49 + 3 * np.sin(np.pi / 4) + 4 < reply["upper"][0][0]
 
 
+def test_the_digits_example_finds_the_wrong_labels(capsys, tmp_path):
+    run_example("wrong_labels.py")
+    output = capsys.readouterr().out
+    found, false = map(float, re.search(r"Found (\d+)% .* flagged ([\d.]+)%", output).groups())
+    assert found >= 95
+    assert false < 3
+    assert (tmp_path / "wrong_labels.png").exists()
+
+
+def test_the_stream_example_finds_the_bad_file(capsys):
+    run_example("stream_files.py")
+    shares = [int(share) for share in re.findall(r"(\d+)% flagged", capsys.readouterr().out)]
+    assert shares.pop(3) > 70
+    assert len(shares) == 7
+    assert max(shares) < 10
+
+
 def test_own_table_fits_a_csv_and_names_a_wrong_target(capsys):
     frame, _, truth = sensor_frame(150)
     frame[["a/b", "größe", "=1+1"]].assign(y=truth).to_csv("table.csv", index=False)
@@ -113,7 +130,7 @@ def test_the_paper_is_reproduced_in_quick_mode(capsys, tmp_path):
 
 LAYERS = """
     arrays limits settings selection datasets maths data families training
-    diagnostics search result saving model plots sklearn tuner __init__
+    diagnostics search result course saving model plots sklearn tuner __init__
 """.split()  # noqa: SIM905
 
 

@@ -75,18 +75,20 @@ ALWAYS = [
 
 
 @pytest.mark.parametrize(
-    ("stage", "same_rows"), [*((s, False) for s in AFRESH + ALWAYS), *((s, True) for s in ALWAYS)]
+    ("stage", "kind"),
+    [
+        *((stage, "afresh") for stage in AFRESH + ALWAYS),
+        *((stage, "fine-tuning") for stage in AFRESH[-1:] + ALWAYS),
+        *((stage, "same rows") for stage in ALWAYS),
+    ],
 )
-def test_fit(model, monkeypatch, stage, same_rows):
+def test_fit(model, monkeypatch, stage, kind):
+    other = {"fine-tuning": OTHER.x, "afresh": {"another column": OTHER.x[:, 0]}}
+    x, y = (other[kind], 9 * OTHER.y) if kind in other else (X, Y)
     before = everything(model)
     fail_after(monkeypatch, *stage)
     with pytest.raises(Injected):
-        fitted(
-            model,
-            *((X, Y) if same_rows else (OTHER.x, 9 * OTHER.y)),
-            epochs=2,
-            validation_data=(X, Y),
-        )
+        fitted(model, x, y, epochs=2, validation_data=(x, y))
     assert_same(everything(model), before)
 
 
@@ -124,7 +126,11 @@ def test_a_callback_without_its_brackets_is_named(model):
 def test_ctrl_c_keeps_the_training_so_far_but_never_costs_another_fit(monkeypatch):
     model = fixed()
     spy = keras.callbacks.LambdaCallback()
-    for rows, steps in (((X, Y), 3), ((X, Y), 6), (OTHER[:2], 6)):
+    for rows, steps in (
+        ((X, Y), 3),
+        ((X, Y), 6),
+        (({"another column": OTHER.x[:, 0]}, OTHER.y), 6),
+    ):
         with monkeypatch.context() as patch:
             fail_after(patch, "keras.callbacks", "History.on_epoch_end", 3, KeyboardInterrupt)
             with pytest.raises(KeyboardInterrupt):

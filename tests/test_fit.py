@@ -139,8 +139,8 @@ def test_a_second_fit_continues_on_the_same_rows_and_restarts_on_others(curve):
     assert second[0] < first[0] / 5
     assert int(model.optimizer.iterations) == 400
     other = dirty_curve(seed=1)
-    model.fit(other.x, 1000 + other.y, epochs=100, verbose=0)
-    fresh = fitted(fixed(), other.x, 1000 + other.y, epochs=100)
+    model.fit(other.x, 1000 + other.y, verbose=0)
+    fresh = fitted(fixed(), other.x, 1000 + other.y)
     np.testing.assert_allclose(model.predict(GRID), fresh.predict(GRID), atol=1e-5)
     np.testing.assert_allclose(model.xi.numpy(), fresh.xi.numpy(), atol=1e-5)
 
@@ -152,7 +152,7 @@ def test_a_seed_fixes_the_fit_and_each_step_draws_new_points(curve):
     sampler = Sampler.over(
         Domain(np.array([2.0, 0]), np.array([3.0, 0]), np.array([True, False])), 0
     )
-    (points, directions, _), (later, _, _) = (
+    (points, directions, *_), (later, *_) = (
         sampler.draw(500, t, tf.fill([5, 2], 7.0)) for t in (0, 1)
     )
     assert not np.allclose(points, later)

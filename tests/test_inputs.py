@@ -27,7 +27,7 @@ Y = X[:, 0] - X[:, 1]
 
 def pose(x, y=None, own=None):
     source = read_source(x, y)
-    encoder = learner_for(own).suit(source, Settings(), None)[1]
+    encoder = learner_for(own).suit(source, Settings(), None, None).encoder
     return Rows.of(source, encoder, TargetScale.of(source, standardize=True))
 
 

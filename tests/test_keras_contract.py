@@ -174,7 +174,8 @@ def test_a_plateau_does_not_end_the_automatic_rate_of_later_fits():
     assert rates(model, X, Y, epochs=4, callbacks=[plateau]) == pytest.approx(
         [0.03, 0.03, 3e-3, 3e-4]
     )
-    assert rates(model, X, -Y, epochs=40).max() == pytest.approx(0.03, rel=0.02)
+    # Fine-tuning peaks at three tenths of the rate of a fresh fit.
+    assert rates(model, X, -Y, epochs=40).max() == pytest.approx(0.009, rel=0.02)
 
 
 def test_a_rate_set_by_hand_is_kept(tmp_path):

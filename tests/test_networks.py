@@ -125,9 +125,10 @@ def adapted():
         adapted,
     ],
 )
-def test_a_network_that_expects_raw_units_is_refused(curve, make):
-    with pytest.raises(ValueError, match="standardize=False"):
-        fixed(make()).fit(*curve[:2])
+def test_a_network_that_expects_raw_units_refuses_only_a_demand_to_standardise(curve, make):
+    with pytest.raises(ValueError, match="Leave `standardize` out"):
+        fixed(make(), standardize=True).fit(*curve[:2])
+    assert not all(fitted(fixed(make()), *curve[:2], epochs=0)._result.plan.scaled)
 
 
 def test_a_network_of_the_wrong_shape_is_refused(curve):
@@ -137,12 +138,6 @@ def test_a_network_of_the_wrong_shape_is_refused(curve):
         fixed(network(outputs=2)).fit(*curve[:2])
 
 
-def test_mixed_precision_is_refused_in_a_network_and_ignored_by_the_built_in_one(curve):
-    expected = fitted(fixed(), *curve[:2], epochs=5).predict(GRID)
-    keras.mixed_precision.set_global_policy("mixed_float16")
-    try:
-        with pytest.raises(ValueError, match="Mixed precision"):
-            fixed(network()).fit(*curve[:2])
-        np.testing.assert_array_equal(fitted(fixed(), *curve[:2], epochs=5).predict(GRID), expected)
-    finally:
-        keras.mixed_precision.set_global_policy("float32")
+def test_weights_in_half_precision_are_refused(curve):
+    with pytest.raises(ValueError, match="'mixed_float16'"):
+        fixed(network(layers.Dense(2, dtype="float16"))).fit(*curve[:2])

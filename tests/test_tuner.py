@@ -8,7 +8,18 @@ import tensorflow as tf
 
 import keras_artl as artl
 from keras_artl.search import study
-from tests.helpers import GRID, ROOT, contents, curve_error, dirty_curve, fixed, network, run_python
+from tests.helpers import (
+    GRID,
+    ROOT,
+    contents,
+    curve_error,
+    dirty_curve,
+    fixed,
+    mse,
+    network,
+    run_python,
+)
+from tests.test_any_network import shop_network, shops
 
 
 @pytest.fixture(scope="module")
@@ -193,3 +204,24 @@ def test_a_stiff_trial_keeps_the_pilots_flags_and_gets_its_own_intervals(hypermo
     supple, stiff = (np.hstack(model.predict_interval(x)) for model in models)
     assert np.diff(stiff).mean() > 2 * np.diff(supple).mean()
     assert np.mean((stiff[:, 0] < y) & (y < stiff[:, 1])) > 0.8
+
+
+def test_a_network_of_several_inputs_is_searched_on_held_out_rows(tmp_path):
+    x, truth = shops(300)
+    y = np.where(np.arange(300) % 5 == 0, -9999, truth)
+
+    def build_network(hp):
+        own = shop_network()
+        for layer in own.layers[:-1]:
+            layer.trainable = hp.Boolean("learns") or not layer.name.startswith("embedding")
+        return own
+
+    hypermodel, hp = artl.ARTLHyperModel(build_network), keras_tuner.HyperParameters()
+    for name, value in (("strength", 1e-5), ("keep", 1.0), ("order", 1)):
+        hp.Fixed(name, value)
+    tuner = keras_tuner.GridSearch(
+        hypermodel, hypermodel.objective, hyperparameters=hp, directory=tmp_path
+    )
+    tuner.search(x, y, epochs=100, verbose=0)
+    assert tuner.get_best_hyperparameters()[0]["learns"]
+    assert mse(tuner.get_best_models()[0].predict(x), truth) < 0.02

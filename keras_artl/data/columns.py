@@ -35,10 +35,13 @@ Table = dict[str, Column]
 ZONED, DURATIONS, NUMBERS = "dates with a time zone", "durations", "numbers"
 
 
-def read(data: Any, argument: str, kinds: Mapping[str, str] | None = None) -> Array | Table:
-    """Returns a frame or a mapping as named columns, and anything else as a numeric array.
+def read(
+    data: Any, argument: str, kinds: Mapping[str, str] | None = None, text: bool = False
+) -> Array | Table:
+    """Returns a frame or a mapping as named columns, and anything else as an array.
 
-    Given the `kinds` that some columns had in training, it reads those alone.
+    Given the `kinds` that some columns had in training, it reads those alone. An array must be
+    numeric, unless it may hold `text`.
     """
     frame = nw.from_native(data, pass_through=True, allow_series=True)
     if isinstance(frame, nw.LazyFrame):
@@ -55,7 +58,7 @@ def read(data: Any, argument: str, kinds: Mapping[str, str] | None = None) -> Ar
                 table[name] = _read_column(values, f"column {name!r}", labelled)
         return table
     column = _read_column(data, f"`{argument}`")
-    if column.kind in ("text", "category"):
+    if column.kind in ("text", "category") and not text:
         row = odd_row(column.values.ravel())
         raise ValueError(
             f"`{argument}` must hold numbers, but row {row // column.values[:1].size} holds "

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from keras_artl.arrays import Array
+from keras_artl.arrays import Array, Nest
 from keras_artl.data.fields import Field, with_levels
 from keras_artl.data.reach import Reach
 from keras_artl.data.source import Source
@@ -70,9 +70,9 @@ class Encoder:
     codes: bool = False
 
     @classmethod
-    def fit(cls, source: Source, settings: Settings, bend: bool) -> "Encoder":
+    def fit(cls, source: Source, settings: Settings, standardize: bool, bend: bool) -> "Encoder":
         """Measures the used rows. With `bend`, skewed channels get a log-like copy."""
-        values, used, standardize = source.values, source.used, settings.standardize
+        values, used = source.values, source.used
         fields = [with_levels(*pair, used) for pair in zip(source.fields, values, strict=True)]
         _check_width(sum(len(f.levels) or math.prod(f.shape) for f in fields))
         channels = [_measure(c, standardize, bend) for c in _channels(fields, values, used)]
@@ -176,14 +176,14 @@ class Encoder:
         return Sampler.over(domain, seed)
 
     def tensors(self, values: list[Array], rows: slice | Array) -> list[tf.Tensor]:
-        """Returns some rows of `values` as the tensors that `__call__` takes."""
+        """Returns some rows of `values` as the tensors that `pack` takes."""
         return [
             tf.convert_to_tensor(np.asarray(array[rows], _dtype(f).as_numpy_dtype), _dtype(f))
             for f, array in zip(self.fields, values, strict=True)
         ]
 
     def conform(self, inputs: tf.Tensor | Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
-        """Returns one tensor, or a mapping of columns, as the tensors that `__call__` takes."""
+        """Returns one tensor, or a mapping of columns, as the tensors that `pack` takes."""
         if isinstance(inputs, Mapping):
             raw = [inputs[f.name] for f in self.fields]
         else:
@@ -215,7 +215,7 @@ class Encoder:
         parts += [codes[:, None] for codes in self._codes(raw)]
         return tf.concat([tf.cast(part, tf.float32) for part in parts], -1)
 
-    def unpack(self, packed: tf.Tensor) -> tf.Tensor:
+    def unpack(self, packed: Nest) -> Nest:
         """Returns what the network receives. An unseen category is the mix seen in training."""
         if self.codes or not self._categories:
             return packed
@@ -226,9 +226,9 @@ class Encoder:
             parts.append(tf.where(seen, tf.one_hot(codes, len(f.levels)), tf.constant(f.shares)))
         return tf.concat(parts, -1)
 
-    def table(self, x: tf.Tensor) -> tf.Tensor:
+    def table(self, packed: Nest) -> tf.Tensor:
         """Flattens what the network receives. Codes become markers of the commonest levels."""
-        x = tf.reshape(x, [-1, math.prod(self.shape)])
+        x = tf.reshape(self.unpack(packed), [-1, math.prod(self.shape)])
         if not self.levels:
             return x
         columns = np.repeat(np.arange(len(self.levels)), self.levels)
@@ -258,10 +258,6 @@ class Encoder:
         )
         strange = [distances > _BEYOND, (missing > 0) & ~(expected | self.empty)]
         return tf.reduce_any(tf.concat([*strange, counts == 0], 1), 1)
-
-    def __call__(self, raw: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Returns what the network receives."""
-        return self.unpack(self.pack(raw))
 
     def _scaled(self, raw: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the channels, with a harmless value in each gap, and which are present."""

@@ -21,16 +21,17 @@ _NUMBER_OR_DATE = re.compile(r"\s*[-+<>$€£]?\s*[.,]?\d[\d.,:/ eETZ+'-]*[^\d]{
 
 @dataclass(frozen=True)
 class Field:
-    """One named input of the model: a column of a frame, or a whole array."""
+    """One named input of the model: a column of a frame, a whole array, or a network's input."""
 
     name: str
-    kind: str  # "array", "number", "flag", "date" or "category"
+    kind: str  # "array", "number", "flag", "date", "category", or one of `tensors.KINDS`
     shape: list[int] = field(default_factory=list)
     levels: list[str] = field(default_factory=list)
     shares: list[float] = field(default_factory=list)
     cycles: dict[str, float] = field(default_factory=dict)
     rows: int = 0  # How many training rows the `shares` are of.
     form: str | None = None  # `Column.form` of numbers and dates, if that is known.
+    # For a network's input, it is the dtype.
 
 
 def infer(data: Array | Table) -> list[Field]:
@@ -72,6 +73,11 @@ def match(fields: list[Field], data: Array | Table) -> list[Array]:
         raise ValueError(f"`x` must be a frame with the columns {[f.name for f in fields]}.")
     else:
         values = list(_shaped(data, [len(fields)]).T)
+    return checked(fields, values)
+
+
+def checked(fields: list[Field], values: list[Array]) -> list[Array]:
+    """Returns the values, unless they differ in length or hold infinity."""
     for f, array in zip(fields, values, strict=True):
         if len(array) != len(values[0]):
             raise ValueError(

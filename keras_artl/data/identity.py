@@ -1,15 +1,12 @@
 """Recognises the rows of an earlier fit, without keeping them."""
 
 import hashlib
-import zlib
 from dataclasses import dataclass
 
 import numpy as np
 
-from keras_artl.arrays import Array
+from keras_artl.arrays import Array, hashed
 from keras_artl.data.source import Source
-
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +30,8 @@ class Identity:
     def of(cls, source: Source, like: "Identity | None" = None) -> "Identity":
         """Names the rows, in the way of `like` if the two are to be compared."""
         shuffled, salt = (like.shuffled, like.salt) if like else (bool(source.stream_batch), 0)
-        hashes = np.full(len(source.y), salt, np.uint64)
-        for array in (*source.values, source.y, source.sample_weight):
-            if array is not None:
-                size = 1 + 2**17 // array[:1].size
-                for rows in (slice(start, start + size) for start in range(0, len(array), size)):
-                    hashes[rows] = hashes[rows] * _MIXER + _hashed(array[rows])
+        arrays = [a for a in (*source.values, source.y, source.sample_weight) if a is not None]
+        hashes = hashed(arrays, salt)
         return cls.of_hashes(hashes, source.groups, shuffled, salt)
 
     @classmethod
@@ -71,14 +64,3 @@ class Identity:
         mask = np.zeros(shape, bool)
         mask[tuple(places.T)] = True
         return mask if self.ranks is None else mask[self.ranks]
-
-
-def _hashed(values: Array) -> Array:
-    """Returns 64 bits a row that are equal for equal rows, whatever their dtype."""
-    if values.dtype == object:
-        values = np.array([zlib.crc32(text.encode()) for text in values])
-    bits = values.reshape(len(values), -1).astype(np.float64, order="C").view(np.uint64)
-    for _ in range(2):
-        bits ^= bits >> np.uint64(32)
-        bits *= np.arange(1, 2 * bits.shape[1], 2, dtype=np.uint64) * _MIXER
-    return np.asarray(bits.sum(axis=1))

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_artl.arrays import Array
 from keras_artl.data.doubt import Doubt
 from keras_artl.data.features import Encoder
+from keras_artl.data.inputs import Inputs
 from keras_artl.data.source import Source
 from keras_artl.data.support import Support
 from keras_artl.maths import robust
@@ -104,9 +105,11 @@ class TargetScale:
         """Returns the network's units for each of y's, at y."""
         return np.asarray((self.warp.slope(y) if self.warp else 1) / self.scale)
 
-    def doubts(self, encoder: Encoder, raw: Sequence[tf.Tensor], expected: tf.Tensor) -> tf.Tensor:
+    def doubts(
+        self, encoder: Encoder | Inputs, raw: Sequence[tf.Tensor], expected: tf.Tensor
+    ) -> tf.Tensor:
         """Returns the sd that unfamiliar features add to each `expected` value, in y's units."""
-        if self.doubt is None:
+        if self.doubt is None or isinstance(encoder, Inputs):
             return tf.zeros_like(expected)
         return self.doubt.sd(encoder, raw) / (self.warp.slope(expected) if self.warp else 1.0)
 

@@ -18,13 +18,15 @@ from keras_artl.maths.warp import LOGARITHM, Warp
 # second, it may be the optimizer's error and not the data's.
 _RESOLUTION, LEAST_MISTAKE = 1e-4, 0.02
 ROWS, _ROUNDS, _SETTLED = 3000, 24, 2e-4
-_MOST_SKEW = 1.2
+_MOST_SKEW, _MOST_SWAPS, _ROOT_TAU = 1.2, 0.48, np.sqrt(2 * np.pi)
 # How many times its middle 80% the noise may span. The heaviest tail on a plain scale spans 14.
 _WILDEST = 40
 # No group of rows is taken to be more than this many times noisier than the rest.
 _NOISIEST = 300
 # Lumps start from the rows beyond this score.
 _FAR = 3.5
+# In sd. Nearer than this, a flag would too often be on a right target.
+_AMONG_NOISE = 3.0
 # A code is held by this many rows, this many times the bulk of the values away.
 _CODE_ROWS, _CODE_SPANS = 3, 4
 _KNOTS = (0.0, 0.2, 0.5, 0.8, 0.95, 1.0)
@@ -46,6 +48,34 @@ def judge_of(
     support = support_of(rows.y, judge.verdict(rows).probability > 0.5, bounds)
     warps = [judge.warp] if support.floor == rough.floor else scales(rows.y, support)
     return judge if support == rough else estimate(rows, support, warps, least)[0]
+
+
+def swapped_share(rows: Readings) -> float:
+    """Returns the share of targets that are likelier any value in their range than normal noise.
+
+    A flexible network's own training rows show this best, since it fits the right ones closely.
+    """
+    sizes = np.abs(rows.y - rows.expected) / _span(rows.y)
+    share, sd = _MOST_SWAPS / 2, robust.MAD_TO_SD * np.median(sizes) + _RESOLUTION
+    for _ in range(_ROUNDS):
+        noise = (1 - share) * np.exp(-np.square(np.minimum(sizes / sd, 30)) / 2) / (sd * _ROOT_TAU)
+        clean = noise / (noise + share + 1e-300)
+        share = min(1 - clean.mean(), _MOST_SWAPS)
+        sd = np.sqrt(np.average(np.minimum(sizes, 1) ** 2, weights=clean)) + _RESOLUTION
+    return float(share)
+
+
+def lenient(judge: Judge, rows: Readings) -> Judge:
+    """Returns a judge that flags no row among the noise, however many swaps may land there."""
+    sd = np.median(judge.sd(rows) * judge.warp.slope(rows.expected))
+    return replace(
+        judge, least=max(judge.least, float(_AMONG_NOISE * sd * bool(judge.mixture.swaps)))
+    )
+
+
+def _span(values: Array) -> float:
+    """Returns the range of the values but for sentinels."""
+    return float(np.ptp(robust.main_values(values))) or 1.0
 
 
 def support_of(y: Array, flagged: Array, bounds: tuple[float, float] | None) -> Support:
@@ -81,6 +111,7 @@ def estimate(
     quick: bool = False,
     trusted: Array | None = None,
     loyal: bool = False,
+    swaps: float = 0.0,
 ) -> tuple[Judge, float]:
     """Returns the likeliest judge on some scales, and its penalised log-likelihood.
 
@@ -94,6 +125,7 @@ def estimate(
         trusted: The rows that an earlier judge found clean, which give a further start.
         loyal: Whether that start wins a near tie. A rough fit blurs the good rows of a group, and
             its mistakes may then just pass for noise, from which no later fit would recover.
+        swaps: The share that `swapped_share` found in other rows, which gives a further start.
     """
     some = np.linspace(0, len(rows.y) - 1, min(len(rows.y), ROWS)).astype(int)
     rows, trusted = rows.take(some), None if trusted is None else trusted[some]
@@ -116,6 +148,8 @@ def estimate(
             own = fit.climb(*fit.with_lumps(start) or [start])
             bonus = loyal * 2 * fit.toll
             states[n] = _likeliest(states[n], own._replace(likelihood=own.likelihood + bonus))
+    if swaps:
+        states[0] = _likeliest(states[0], fits[0].climb(fits[0].swapped(swaps)))
     best = int(np.argmax(np.array([state.likelihood for state in states]) - tolls))
     return fits[best].result(states[best]), states[best].likelihood
 
@@ -174,6 +208,13 @@ class _Fit:
     def core(self) -> _State:
         """Takes the densest half of the residuals for the noise."""
         return self._even(*_densest_half(self.residuals[self.free]), tail=15.0)
+
+    def swapped(self, share: float) -> _State:
+        """Takes a share of the targets for replaced, and the rest's middle for the noise."""
+        size = np.quantile(np.abs(self.residuals), (1 - share) / 2)
+        state = self._even(0.0, robust.MAD_TO_SD * size, tail=15.0)
+        mixture = replace(state.mixture, strays=1e-3, swaps=share, span=_span(self.z))
+        return state._replace(mixture=mixture)
 
     def start(self, trusted: Array | None = None) -> _State:
         """Takes the `trusted` residuals for the noise, or else nearly all of them."""
@@ -301,7 +342,7 @@ class _Fit:
             mixture.mistakes(scores, sd, np.isinf(spans)) * spread * (np.abs(offsets) > self.least)
         )
         # These count as strays, and alike on every scale. A code would else take a lump for itself.
-        wrong[:, self.wrong] = [[1], [0], [0]]
+        wrong[:, self.wrong] = [[1], [0], [0], [0]]
         ends = [(end[wide] - centre[wide]) / sd[wide] for end in (self.low, self.high)]
         options = []
         for law in (replace(mixture, tail=tail) for tail in tails):

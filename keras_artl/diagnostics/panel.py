@@ -17,7 +17,7 @@ from keras_artl.settings import Settings
 
 def readings(rows: Rows, expected: Array) -> list[tuple[Readings, Array]]:
     """Returns what a judge needs of each output, and which of its targets count."""
-    source, x = rows.source, np.asarray(rows.encoder.table(rows.encoder.unpack(rows.packed)))
+    source, x = rows.source, np.asarray(rows.encoder.table(rows.packed))
     weight = None if source.sample_weight is None else np.log(source.sample_weight + 1e-300)
     doubts = np.asarray(rows.targets.doubts(rows.encoder, rows.raw, tf.constant(expected)))
     outputs = zip(source.y.T, source.counted.T, expected.T, doubts.T, strict=True)
@@ -41,9 +41,19 @@ def fit(rows: Rows, expected: Array, settings: Settings) -> list[Judge]:
 
 
 def refit(judges: list[Judge], rows: Rows, expected: Array) -> list[Judge]:
-    """Learns from other residuals. The steps and bounds stay those of the training rows."""
+    """Learns from other residuals. The steps, bounds and swaps stay those of the training rows."""
+    refitted = []
+    for judge, own in zip(judges, _evidence(rows, expected), strict=True):
+        warps, swaps = estimation.scales(own.y, judge.support), judge.mixture.swaps
+        found, _ = estimation.estimate(own, judge.support, warps, swaps=swaps)
+        refitted.append(estimation.lenient(found, own))
+    return refitted
+
+
+def with_swaps(judges: list[Judge], rows: Rows, expected: Array) -> list[Judge]:
+    """Returns judges from which `refit` takes the share of these rows that look replaced."""
     return [
-        estimation.estimate(own, judge.support, estimation.scales(own.y, judge.support))[0]
+        replace(judge, mixture=replace(judge.mixture, swaps=estimation.swapped_share(own)))
         for judge, own in zip(judges, _evidence(rows, expected), strict=True)
     ]
 

@@ -1,6 +1,6 @@
 """The outlier report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,13 @@ class OutlierReport:
     output_names: list[str]
     out_of_sample: bool
     labels: RowLabels | None
+
+    @classmethod
+    def joined(cls, parts: list["OutlierReport"]) -> "OutlierReport":
+        """Returns one report of all the parts' rows. Only a single part may have labels."""
+        tables = {k: v for k, v in vars(parts[0]).items() if isinstance(v, np.ndarray)}
+        whole: dict[str, Any] = {k: np.concatenate([vars(p)[k] for p in parts]) for k in tables}
+        return replace(parts[0], **whole)
 
     @property
     def flags(self) -> Array:

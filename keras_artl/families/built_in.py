@@ -10,7 +10,8 @@ from keras_artl.arrays import Array
 from keras_artl.data.features import Encoder
 from keras_artl.data.rows import Rows
 from keras_artl.data.source import Source
-from keras_artl.families.learner import Form, Learner, Recipe, refuse_unless
+from keras_artl.data.targets import TargetScale
+from keras_artl.families.learner import Form, Learner, Plan, Recipe, Suited, refuse_unless
 from keras_artl.families.perceptrons import Ensemble, Family, Perceptrons, Sizes
 from keras_artl.families.stacks import Stack
 from keras_artl.families.starts import initial_weights
@@ -42,9 +43,12 @@ class BuiltIn(Learner):
     generates = True
     rate = 0.03
 
-    def suit(self, source: Source, settings: Settings, _: object) -> tuple[Learner, Encoder]:
-        encoder = replace(Encoder.fit(source, settings, bend=settings.domain is None), codes=True)
-        return BuiltIn(encoder.shape, source.y.shape[1], encoder.levels), encoder
+    def suit(self, source: Source, settings: Settings, *_: object) -> Suited:
+        scaled = [settings.standardize in (None, True), settings.standardize is not False]
+        encoder = Encoder.fit(source, settings, scaled[0], bend=settings.domain is None)
+        encoder = replace(encoder, codes=True)
+        learner = BuiltIn(encoder.shape, source.y.shape[1], encoder.levels)
+        return Suited(learner, encoder, TargetScale.of(source, scaled[1]), Plan(scaled))
 
     def plain(
         self, settings: Settings, rows: Rows, random: np.random.Generator

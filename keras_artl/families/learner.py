@@ -10,9 +10,10 @@ import keras
 import numpy as np
 
 from keras_artl.arrays import Array
-from keras_artl.data.features import Encoder
-from keras_artl.data.rows import Rows
+from keras_artl.data.fields import Field
+from keras_artl.data.rows import AnyEncoder, Rows
 from keras_artl.data.source import Source
+from keras_artl.data.targets import TargetScale
 from keras_artl.families.stacks import Stack
 from keras_artl.settings import Settings
 
@@ -54,6 +55,32 @@ class Form:
     levels: list[int] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Plan:
+    """How a fit treats its network.
+
+    Attributes:
+        scaled: Whether each input of the network, and then the targets, were standardised.
+        rate: The learning rate that suits it, if not the learner's usual one.
+        once: Whether it is too dear to cross-validate, so that λ and h are chosen as it trains.
+        tuned: Whether it has gone on to rows other than those of its search.
+    """
+
+    scaled: list[bool]
+    rate: float | None = None
+    once: bool = False
+    tuned: bool = False
+
+
+class Suited(NamedTuple):
+    """A learner that has seen the rows, and how they are to be scaled."""
+
+    learner: "Learner"
+    encoder: AnyEncoder
+    targets: TargetScale
+    plan: Plan
+
+
 class Learner(ABC):
     """Makes networks for the search and for the final fit.
 
@@ -64,13 +91,16 @@ class Learner(ABC):
         initial: Its `weights` before any fit, so that cross-validation starts without the rows.
         generates: Whether it can make any number of members, of any width, in any units. The
             search then averages several, and trains them side by side.
-        quick: Whether members train as one stack, so that the search can afford its full effort.
     """
 
     network: keras.Layer | None = None
     initial: list[Array] | None = None
     generates: bool = False
-    quick: bool = True
+
+    @property
+    def compilable(self) -> bool:
+        """Whether XLA can compile it apart from its gradient."""
+        return True
 
     @property
     @abstractmethod
@@ -79,9 +109,13 @@ class Learner(ABC):
 
     @abstractmethod
     def suit(
-        self, source: Source, settings: Settings, initial: list[Array] | None
-    ) -> tuple["Learner", Encoder]:
-        """Returns itself as suited to the rows, and their encoder. Refuses what cannot work."""
+        self, source: Source, settings: Settings, initial: list[Array] | None, earlier: Plan | None
+    ) -> Suited:
+        """Suits itself to the rows, in the units of an `earlier` fit. Refuses what cannot work."""
+
+    def inputs(self, x: Any, settings: Settings, streamed: bool) -> list[Field] | None:
+        """Returns the network's own inputs, or `None` if it takes `x` as a table."""
+        return None
 
     @abstractmethod
     def plain(

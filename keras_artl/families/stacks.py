@@ -1,7 +1,8 @@
 """Stacks of networks that share one training step, along a leading axis of members."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import keras
@@ -9,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_artl.arrays import Array, Nest
+from keras_artl.families.anatomy import layers_in
 from keras_artl.maths.variation import Points, mean_variation
 
 
@@ -81,12 +83,15 @@ class Single(Stack):
 
     def on_batch(self, x: Nest) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Runs the network in training mode, and returns its regularisers too."""
-        return tf.expand_dims(as_table(self.network(x, training=True)), 0), self.network.losses
+        with precisely(self.network, training=True):
+            outputs = self.network(x, training=True)
+        return tf.expand_dims(as_table(outputs), 0), self.network.losses
 
     def at(self, points: Nest) -> tf.Tensor:
         """Runs the network in inference mode."""
         x = tf.nest.map_structure(lambda part: tf.squeeze(part, 0), points)
-        return tf.expand_dims(as_table(self.network(x, training=False)), 0)
+        with precisely(self.network):
+            return tf.expand_dims(as_table(self.network(x, training=False)), 0)
 
 
 class Copies(Stack):
@@ -132,6 +137,30 @@ class Copies(Stack):
             )
         only = function(*keras.tree.map_structure(lambda tensor: tensor[0], arguments))
         return keras.tree.map_structure(lambda tensor: tf.convert_to_tensor(tensor)[None], only)
+
+
+@contextlib.contextmanager
+def precisely(network: keras.Layer, training: bool = False) -> Iterator[None]:
+    """Lets a network compute in float32, and without cuDNN, while it is traced or called.
+
+    Derivatives and residuals need the precision. cuDNN's recurrent kernels have no second
+    gradient, and a CPU cannot serve them. In `training`, only the last weights and what follows
+    them change, so the rest keeps its speed.
+    """
+    every = layers_in(network)
+    last = max((n for n, layer in enumerate(every) if layer.weights), default=0)
+    chosen = [
+        p for n, p in enumerate(every) if not training or n >= last or every[last] in layers_in(p)
+    ]
+    with contextlib.ExitStack() as undo:
+        for layer in chosen:
+            if layer.compute_dtype != layer.variable_dtype == "float32":
+                undo.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
+                layer.dtype_policy = "float32"
+            if not training and getattr(layer, "use_cudnn", False):
+                undo.callback(setattr, layer, "use_cudnn", layer.use_cudnn)
+                layer.use_cudnn = False
+        yield
 
 
 def assign(variables: Sequence[keras.Variable], values: Sequence[Array]) -> None:

@@ -21,7 +21,7 @@ _GRADE = 0.15
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """Noise is Student's t with a scale for each side. Mistakes are strays and lumps.
+    """Noise is Student's t with a scale for each side. Mistakes are strays, lumps and swaps.
 
     A residual `u` is in units of σ. Its `score` is in units of its own side's scale.
 
@@ -33,6 +33,8 @@ class Mixture:
             logarithm of their scores. They hold mistakes that are many and close.
         unit: The σ at which the lumps have those scores. Their sizes do not follow the noise.
         dropouts: The share of rows that are mistakes lying right at the floor, and at the ceiling.
+        swaps: The share of targets that are replaced by any value within a `span`. Some of these
+            land among the noise, so the share must be known from elsewhere.
     """
 
     tail: float
@@ -41,6 +43,8 @@ class Mixture:
     lumps: Array
     unit: float = 1.0
     dropouts: tuple[float, float] = (0.0, 0.0)
+    swaps: float = 0.0
+    span: float = 1.0
 
     def at(self, sd: float) -> "Mixture":
         """Returns the same law, with its lumps in scores of another σ."""
@@ -70,7 +74,7 @@ class Mixture:
         return np.asarray(signs * side * np.interp(-np.log(outer + 1e-300), -logs, sizes))
 
     def mistakes(self, scores: Array, sd: Array | float, open_ended: Array | bool = False) -> Array:
-        """Returns the strays' and each lump's density of scores, times their shares.
+        """Returns the strays', each lump's and the swaps' density of scores, times their shares.
 
         An `open_ended` cell can hold a whole lump, as when a sensor drops to zero at any level.
         """
@@ -81,7 +85,8 @@ class Mixture:
         bells = np.where(open_ended, 1, bells)
         lumps = share * bells * np.stack([scores < 0, scores > 0])
         strays = np.full((1, len(sizes)), self.strays / (2 * np.log(FARTHEST / _NEAREST)))
-        return np.asarray(np.concatenate([strays, lumps]) / sizes * _far_enough(sizes))
+        swaps = self.swaps * sd * self.side(scores) / self.span * (sizes * sd < self.span)
+        return np.vstack([np.concatenate([strays, lumps]) / sizes * _far_enough(sizes), swaps])
 
     def dropped(self, u: Array) -> Array:
         """Returns the probability of a mistake for a reading at a bound that is `u` away."""
@@ -92,7 +97,7 @@ class Mixture:
     @property
     def clean(self) -> float:
         """The share of rows that are not mistakes."""
-        return float(1 - self.strays - self.lumps[:, 0].sum())
+        return float(1 - self.strays - self.lumps[:, 0].sum() - self.swaps)
 
     def refitted(self, scores: Array, sd: Array, posteriors: Array) -> "Mixture":
         """Returns the mistakes that best explain each row's `posteriors`, ordered as `mistakes`."""
@@ -100,7 +105,7 @@ class Mixture:
             np.log(np.clip(np.abs(scores), 1e-3, FARTHEST) * sd / self.unit),
             self.lumps.copy(),
         )
-        for lump, own in zip(lumps, posteriors[1:], strict=True):
+        for lump, own in zip(lumps, posteriors[1:3], strict=True):
             lump[0] = own.sum() / (len(own) + 1) * (own.sum() > _SMALLEST_LUMP)
             if lump[0]:
                 local = np.average(np.log(sd / self.unit), weights=own)
@@ -120,7 +125,9 @@ class Mixture:
         The probability never falls with the distance. The cutoffs are shaped (rows, 2).
         """
         probability, cutoffs = np.zeros(len(scores)), np.zeros((len(scores), 2))
-        grades = np.round(np.log(sd / self.unit) / _GRADE) * self.lumps[:, 0].any()
+        grades = np.round(np.log(sd / self.unit) / _GRADE) * bool(
+            self.lumps[:, 0].any() or self.swaps
+        )
         for grade in np.unique(grades):
             rows = np.flatnonzero(grades == grade)
             for n, sizes in enumerate((-_SIZES, _SIZES)):

@@ -70,6 +70,13 @@ def _skewness(values: Array) -> Array:
     return np.asarray(np.mean(centred * centred * centred, -1) / centred.std(-1) ** 3)
 
 
+def main_values(values: Array) -> Array:
+    """Returns the values within their `fences`, sorted."""
+    ordered = np.sort(values)
+    floor, ceiling = fences(ordered)
+    return np.asarray(ordered[(ordered >= floor) & (ordered <= ceiling)])
+
+
 def fences(ordered: Array) -> tuple[float, float]:
     """Returns bounds that shut out the sentinels and typing errors among sorted values.
 

@@ -28,6 +28,9 @@ def kth_smallest(values: tf.Tensor, ranks: Count) -> tf.Tensor:
         infinity = tf.constant(np.inf, values.dtype)
         padding = tf.where(tf.range(tf.reduce_max(lift)) < lift, -infinity, infinity)
         values = tf.concat([values, padding], -1)
+    if tf.config.get_visible_devices("GPU"):
+        # The quicker op runs only on a CPU, so every step would copy its rows to the host.
+        return -tf.math.top_k(-values, top).values[..., -1:]
     return tf.expand_dims(tf.raw_ops.NthElement(input=values, n=top - 1), -1)
 
 

@@ -22,11 +22,17 @@ class Domain(NamedTuple):
 
 
 class Points(NamedTuple):
-    """Uniform points in Ω, a unit vector for each, and the number that placed those vectors."""
+    """Uniform points in Ω, a unit vector for each, and the number that placed those vectors.
+
+    A part whose direction is `None` is not differentiated. Given the `units` along all the `axes`,
+    a first derivative is taken along each of them, which costs no more than along one.
+    """
 
     at: Nest
     directions: Nest
     start: tf.Tensor
+    units: Nest = ()
+    axes: int = 0
 
 
 class Sampler(NamedTuple):
@@ -154,7 +160,14 @@ def mean_variation(
     `function` maps inputs shaped (members, points, ...) to (members, points, outputs).
     """
     each = tf.nest.map_structure(lambda part: tf.stack([part] * members), points.at)
-    parts, directions = tf.nest.flatten(each), tf.nest.flatten(points.directions)
+    every = order == 1 and points.axes > 0
+    given = tf.nest.flatten(points.units if every else points.directions)
+    parts = [
+        part for part, own in zip(tf.nest.flatten(each), given, strict=True) if own is not None
+    ]
+    directions = [own for own in given if own is not None]
+    if not parts:
+        return tf.zeros([members])
 
     def derivative(depth: int) -> list[tf.Tensor]:
         if depth == 0:
@@ -165,10 +178,10 @@ def mean_variation(
         slopes = tape.gradient(lower, parts, unconnected_gradients=tf.UnconnectedGradients.ZERO)
         return [tf.convert_to_tensor(s) * d for s, d in zip(slopes, directions, strict=True)]
 
-    # Each point's gradient has one entry left, so a sum over entries is a sum over points.
+    # Along one axis a point's gradient has one entry left, so entries sum as points do.
     sizes = [_absolute_power(along, power) for along in derivative(order)]
     totals = [tf.reduce_sum(size, list(range(1, len(size.shape)))) for size in sizes]
-    return tf.add_n(totals) / float(parts[0].shape[1])
+    return tf.add_n(totals) / float(parts[0].shape[1] * (points.axes if every else 1))
 
 
 def _one_output_each(values: tf.Tensor, start: tf.Tensor) -> tf.Tensor:

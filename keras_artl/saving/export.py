@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 from keras_artl.diagnostics.calibration import COVERAGE
+from keras_artl.families import anatomy
 from keras_artl.result import FitResult
 from keras_artl.saving.files import AnyPath, staged
 
@@ -35,6 +36,10 @@ def write(result: FitResult, path: AnyPath) -> None:
     ]
     module: Any = tf.Module()
     module.weights = [variable.value for variable in result.network.variables]
+    held = (value for layer in anatomy.layers_in(result.network) for value in vars(layer).values())
+    module.tables = [
+        v for v in held if isinstance(v, tf.saved_model.experimental.TrackableResource)
+    ]
     module.serve = tf.function(serve, input_signature=specs)
     with staged(path, _MARKS, _STALE) as folder:
         try:

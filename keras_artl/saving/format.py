@@ -12,6 +12,7 @@ from keras_artl.data.doubt import Doubt
 from keras_artl.data.features import Encoder
 from keras_artl.data.fields import Field
 from keras_artl.data.identity import Identity
+from keras_artl.data.inputs import Inputs
 from keras_artl.data.reach import Reach
 from keras_artl.data.support import Support
 from keras_artl.data.targets import TargetScale
@@ -20,6 +21,7 @@ from keras_artl.diagnostics.judge import Judge
 from keras_artl.diagnostics.labels import RowLabels
 from keras_artl.diagnostics.noise import Noise
 from keras_artl.diagnostics.report import OutlierReport
+from keras_artl.families.learner import Plan
 from keras_artl.maths.mixture import Mixture
 from keras_artl.maths.warp import Warp
 from keras_artl.result import FitResult
@@ -35,20 +37,22 @@ VERSION = 2
 _RECORDS: dict[str, tuple[type, str]] = {
     "fit": (
         FitResult,
-        "encoder targets output_names selection premises seed identity set_aside initial evidence "
-        "report calibration calibrated",
+        "encoder targets output_names selection premises seed identity set_aside initial plan "
+        "evidence report calibration calibrated",
     ),
     "encoder": (
         Encoder,
         "fields centre scale floor ceiling fill reach continuous marked bent bends codes",
     ),
+    "inputs": (Inputs, "fields channels scaled"),
+    "plan": (Plan, "scaled rate once tuned"),
     "reach": (Reach, "lower upper gaps groups company room"),
     "fields": (Field, "name kind shape levels shares cycles rows form"),
     "targets": (TargetScale, "centre scale warp bounds emphasis doubt"),
     "doubt": (Doubt, "beyond missing levels"),
     "warp": (Warp, "origin knee power low high"),
     "support": (Support, "step offset floor ceiling stated piled"),
-    "mixture": (Mixture, "tail skew strays lumps unit dropouts"),
+    "mixture": (Mixture, "tail skew strays lumps unit dropouts swaps span"),
     "selection": (Selection, "blocks keeps candidates rows folds targets"),
     "blocks": (Block, "family order power strengths width"),
     "candidates": (Candidate, "family order power strength decay error share refined"),
@@ -92,6 +96,8 @@ def pack(contents: dict[str, Any]) -> dict[str, Array]:
         if isinstance(value, np.ndarray):
             arrays[path[1:]] = value.view(np.int64) if value.dtype.kind in "Mm" else value
             return {"$array": path[1:], "dtype": value.dtype.str}
+        if isinstance(value, Inputs) and key != "inputs":
+            return {"$inputs": describe(value, "inputs", path)}
         if key in _RECORDS and isinstance(value, _RECORDS[key][0]):
             own = (getattr(value, field.name) for field in dataclasses.fields(value))  # type: ignore[arg-type]
             value = dict(zip(_RECORDS[key][1].split(), own, strict=False))
@@ -125,6 +131,8 @@ def unpack(store: Mapping[str, Any]) -> dict[str, Any]:
             return np.array(store[value["$array"]]).view(value["dtype"])
         if "$objects" in value:
             return np.fromiter(value["$objects"], object)
+        if "$inputs" in value:
+            return restore(value["$inputs"], "inputs")
         if key not in _RECORDS:
             return {name: restore(item, name) for name, item in value.items()}
         kind, names = _RECORDS[key]

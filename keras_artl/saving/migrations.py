@@ -46,6 +46,7 @@ def from_format_1(manifest: Any, store: Any) -> dict[str, Any]:
     ]
     scaled = bool(fit["targets"]["centre"].any() or (fit["targets"]["scale"] != 1).any())
     fit["premises"] = {"standardize": scaled, "bounds": None}
+    fit["plan"] = {"scaled": [scaled] * 2, "rate": None, "once": False, "tuned": False}
     fit["targets"] |= {"warp": None, "bounds": None, "emphasis": 1.0, "doubt": None}
     _add_reach(fit["encoder"])
     fit["selection"]["targets"] = []
@@ -87,6 +88,8 @@ def _judge(old: dict[str, Any], centre: float, scale: float) -> dict[str, Any]:
         | {"covariates": covariates, "knots": knots, "slopes": slopes, "shifts": np.zeros(7)},
         "mixture": {
             "unit": 1.0,
+            "swaps": 0.0,
+            "span": 1.0,
             "dropouts": [0.0, 0.0],
             "tail": 15.0,
             "skew": 0.0,

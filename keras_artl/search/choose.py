@@ -25,6 +25,8 @@ from keras_artl.selection import Block, Selection
 from keras_artl.settings import Settings
 from keras_artl.training.progress import Progress
 
+_ADVICE = " Give numbers for `strength` and `keep` to fit without a search."
+_FOLDS = 5
 _WIDE, _WIDE_STEPS = 64, 3000
 _ROWS_A_WEIGHT = 10
 _SIZE_MARGIN = 1.5
@@ -57,40 +59,44 @@ class Choice:
 
 
 def choose(problem: Problem, progress: Progress) -> Choice:
-    """Settles λ, h, k and q, by cross-validation if λ or h is open."""
-    rows, learner, settings, seed, converges = problem
-    if settings.strength is None or settings.keep is None:
-        return conclude(problem, *explore(problem, 5 if learner.quick else 3, progress))
+    """Settles λ, h, k and q: by cross-validation if λ or h is open, and the network allows."""
+    rows, learner, settings, seed, plan, converges = problem
+    if settings.searches and not plan.once:
+        return conclude(problem, *explore(problem, _FOLDS, progress))
     source, random = rows.source, np.random.default_rng(seed)
+    if settings.searches:
+        source.require(MIN_SEARCH_ROWS, "Choosing `strength` or `keep`", _ADVICE)
     name, order, weights = learner.plain(settings, rows, random)
-    block = Block(name, settings.order or order, settings.power or 2.0, [settings.strength])
+    block = Block(name, settings.order or order, settings.power or 2.0, [settings.strength or 0.0])
     sample = rows.take(rows.sample(random))
     supports = []
     for n, bounds in enumerate(map(settings.bounds_of, range(source.y.shape[1]))):
         some, every = (own.y[own.counted[:, n], n] for own in (sample.source, source))
+        # The start of a stream says nothing about the bounds of the rest.
+        bounds = bounds or ((-np.inf, np.inf) if source.stream else None)
         supports.append(Support.find(some, bounds).covering(every, bounds))
     sample = replace(sample, targets=rows.targets.within(supports, settings))
     sample = sample.doubting(sample.source.counted)
-    if converges and settings.keep < 1 and sample.source.counted.sum(0).min() >= MIN_SEARCH_ROWS:
+    enough = sample.source.counted.sum(0).min() >= MIN_SEARCH_ROWS
+    if converges and enough and not plan.once and settings.keep != 1:
         weights = head_start(problem, sample, block, weights)
-    selection = Selection([block], [settings.keep] * source.y.shape[1])
+    selection = Selection([block], [settings.keep or settings.max_keep] * source.y.shape[1])
     return Choice(selection, [weights], sample.targets, seed, _or_none(_outside(supports, source)))
 
 
 def explore(problem: Problem, folds: int, progress: Progress) -> tuple[Findings, Array]:
     """Runs a search, and returns it with the numbers of the rows that it used."""
-    rows, learner, settings, seed, _ = problem
+    rows, learner, settings, seed, *_ = problem
     source, random = rows.source, np.random.default_rng(seed)
-    advice = " Give numbers for `strength` and `keep` to fit without a search."
-    source.require(MIN_SEARCH_ROWS, "Cross-validation", advice)
+    source.require(MIN_SEARCH_ROWS, "Cross-validation", _ADVICE)
     numbers = rows.sample(random)
     progress.stage(
         "first look", _SCOUTING * source.y.shape[1], _SEARCHING * effort_for(len(numbers))
     )
     sample = rows.take(numbers)
-    sightings = problem.sightings(sample, curved=settings.standardize)
+    sightings = problem.sightings(sample, curved=bool(settings.standardize))
     warp = Warp.joined([seen.warp for seen in sightings])
-    targets = TargetScale.of(sample.source, settings.standardize, warp)
+    targets = TargetScale.of(sample.source, True, warp) if settings.standardize else rows.targets
     sample = replace(sample, targets=targets.within([s.judge.support for s in sightings], settings))
     runs = stuck_runs(np.where(source.counted, source.y, np.nan))[numbers]
     twins = np.column_stack([sample.x.reshape(len(numbers), -1), sample.y])
@@ -153,7 +159,7 @@ def predict(contender: Contender, rows: Rows) -> Array:
         outputs = contender.trials.predict(contender.weights, rows.take(chunk).x)
         return [rows.targets.decode(outputs.mean(axis=0, dtype=np.float64))]
 
-    return in_chunks(mean, len(rows.packed), 25 * rows.encoder.chunk)[0]
+    return in_chunks(mean, len(rows.source.y), 25 * rows.encoder.chunk)[0]
 
 
 def _for_all_rows(

@@ -1,11 +1,12 @@
 """What every way of choosing a fit's start is given."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from keras_artl.data.rows import Rows
+from keras_artl.data.source import Source
 from keras_artl.diagnostics import panel
-from keras_artl.families.learner import Learner
-from keras_artl.maths.variation import Sampler
+from keras_artl.families.learner import Learner, Plan, Suited
 from keras_artl.search.scout import Sighting, scout
 from keras_artl.settings import Settings
 
@@ -20,10 +21,20 @@ class Problem(NamedTuple):
     learner: Learner
     settings: Settings
     seed: int
+    plan: Plan
     converges: bool = True
 
+    @classmethod
+    def of(
+        cls, source: Source, suited: Suited, settings: Settings, seed: int, converges: bool = True
+    ) -> "Problem":
+        """Scales the rows. Its `standardize` then says only whether the targets may be rescaled."""
+        learner, encoder, targets, plan = suited
+        settings = replace(settings, standardize=plan.scaled[-1])
+        return cls(Rows.of(source, encoder, targets), learner, settings, seed, plan, converges)
+
     @property
-    def sampler(self) -> Sampler:
+    def sampler(self) -> Any:
         """Of the penalty's points."""
         return self.rows.encoder.sampler(self.settings.domain, self.seed)
 

@@ -123,8 +123,7 @@ class Search:
         self.judges = [seen.judge for seen in sightings]
         self.candidates: list[Candidate] = []
         self.picks: list[tuple[Contender, int]] = []
-        learner = contenders[0].learner
-        self.effort = effort_for(len(task.y)) * (1 if learner.quick else 0.4)
+        self.effort = effort_for(len(task.y))
         self._random = np.random.default_rng(int(task.sampler.seed))
         self._warps, self._curved = [s.warp for s in sightings], rows.targets.warp is not None
         self._y = np.where(self.counted, rows.source.y, self.expected)

@@ -100,7 +100,7 @@ def _warmed_up(problem: Problem, task: Task, effort: float) -> Contender:
     recipe = recipe._replace(ladder=recipe.ladder[:1])
     contender = Contender.of(problem.learner, recipe, problem.settings, task, trims=True)
     contender.restart(task, np.random.default_rng(0), noise=1.0)
-    steps = _WARM_UP_STEPS * effort * (1 if problem.learner.quick else 0.4)
+    steps = _WARM_UP_STEPS * effort
     train_all([contender], task, Course(max(1, round(steps)), 1.0))
     return contender
 

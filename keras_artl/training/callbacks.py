@@ -23,7 +23,7 @@ def restore_backup(model: keras.Model, callbacks: list[Any]) -> int | None:
 
 
 def for_fit(
-    model: keras.Model, options: FitOptions, losses: list[str], epochs: int, steps: int
+    model: keras.Model, options: FitOptions, losses: list[str], epochs: int, steps: int | None
 ) -> keras.callbacks.CallbackList:
     """Returns the callbacks of a fit. Among several workers, only the chief writes files."""
     chief = replicas.is_chief(model.distribute_strategy)

@@ -1,72 +1,35 @@
 """Drives `train_step` and `test_step` over rows, and shows them to the callbacks."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_artl.arrays import Array, Nest
+from keras_artl.arrays import Nest
 from keras_artl.data.rows import Batch
-from keras_artl.data.source import Source
 from keras_artl.metrics import TrimmedLoss
-from keras_artl.settings import FitOptions
-from keras_artl.training import logs, progress, replicas
+from keras_artl.training import logs, replicas
 from keras_artl.training.callbacks import watches_batches
+from keras_artl.training.feeds import SHORT_EPOCH, Feed, Held, Layout
+from keras_artl.training.guide import Guide
 from keras_artl.training.loop import Graph, Pacer, repeat
 
-_SHORT_EPOCH = 32
-_REFRESHES = 8
-# The share of the usual steps that is left after a search on all the rows, and on a sample.
-_AFTER_SEARCH, _AFTER_SAMPLE = 0.1, 0.4
-_USUAL_WEIGHTS = 20_000
-
-Unpack = Callable[[tf.Tensor], Nest]
+Unpack = Callable[[Nest], Nest]
 Values = dict[str, Any]
 
 
-class Layout(NamedTuple):
-    """How an epoch is cut into batches. Every step has one shape, `width`, so it is traced once."""
+class Pilot(Protocol):
+    """What chooses λ and h as training goes. `step` counts this fit's steps."""
 
-    used: int
-    size: int
-    width: int
-    whole: bool
+    def guide(self, step: int, variation: float) -> Guide:
+        """Returns what the next steps must follow, given the latest value of the penalty's C."""
 
-    @classmethod
-    def of(cls, source: Source, options: FitOptions, replica_count: int) -> "Layout":
-        """By default, batches grow from 128 to 1,024 with the rows, and divide them evenly."""
-        used = len(source.used)
-        even = math.ceil(used / math.ceil(used / np.clip(used // 64, 128, 1024)))
-        size = min(options.batch_size or (options.epochs and source.stream_batch) or even, used)
-        width = replica_count * math.ceil(size / replica_count)
-        return cls(used, size, width, whole=len(source.y) == used == size == width)
-
-    @property
-    def steps(self) -> int:
-        """Steps an epoch."""
-        return math.ceil(self.used / self.size)
-
-    def epochs(self, searched: int) -> int:
-        """Returns enough epochs to converge, for members that have `searched` so many rows."""
-        share = _AFTER_SEARCH if searched == self.used else _AFTER_SAMPLE if searched else 1
-        steps = 3000 * max(self.used / 1000, 1.0) ** 0.3
-        return math.ceil(steps * share / self.steps)
-
-    def cost(self, epochs: int | None, searched: int, weights: int = _USUAL_WEIGHTS) -> float:
-        """Returns the nominal seconds of a final fit. A step has the penalty to work out too."""
-        steps = self.steps * (self.epochs(searched) if epochs is None else epochs)
-        return progress.TRACING + progress.training_cost(1.5 * steps, self.size, weights)
-
-    def batches(self, order: Array) -> Array:
-        """Cuts an order of rows into (steps, width). Padding repeats other rows, as −1 − row."""
-        if self.steps * self.width == self.used:
-            return order.reshape(self.steps, self.width)
-        places = np.arange(self.steps)[:, None] * self.size + np.arange(self.width)
-        rows = order[places % self.used]
-        return np.where((np.arange(self.width) < self.size) & (places < self.used), rows, -1 - rows)
+    def goes_on(self, step: int) -> bool:
+        """Says, between epochs, whether to train further."""
 
 
 class Training:
@@ -78,7 +41,7 @@ class Training:
         self._model, self._layout, self._unpack, self._refresh_xi = model, layout, unpack, refresh
         self._trimmed = next(m for m in model.metrics if isinstance(m, TrimmedLoss))
         self._names: list[str] = []
-        self._epochs, self._steps, self._refresh, self._reset, self._rank = (
+        self._epochs, self._steps, self._refresh, self._reset, self._rank, self._forget = (
             Graph(function, model.run_eagerly)
             for function in (
                 self._run_epochs,
@@ -86,125 +49,129 @@ class Training:
                 self._run_refresh,
                 lambda *_: model.reset_metrics(),
                 lambda *_: self._trimmed.result(),
+                lambda *_: self._trimmed.reset_state(),
             )
         )
 
     def run(
         self,
-        data: list[tf.Tensor],
-        used: Array,
-        seed: int | None,
+        feed: Feed,
         epochs: range,
         watchers: keras.callbacks.CallbackList,
         validate: Callable[[int], Values] | None,
         report: Callable[[float], None],
+        pilot: Pilot | None,
     ) -> Values:
-        """Trains for `epochs`, unless a callback stops it, and returns the last logs.
+        """Trains for `epochs`, unless a callback or the pilot stops it. Returns the last logs.
 
-        Args:
-            data: What `Rows.tensors` returned.
-            used: The rows to draw.
-            seed: Of the shuffling, or `None` for none.
-            epochs: Their numbers.
-            watchers: The callbacks.
-            validate: Returns further logs after an epoch.
-            report: Is told what share is done.
+        `validate` returns further logs after an epoch, and `report` is told what share is done.
         """
-        model, layout, steps = self._model, self._layout, self._layout.steps
+        model, layout = self._model, self._layout
         watching = [c for c in watchers.callbacks if type(c) is not keras.callbacks.History]
         # Workers that cut their loops by their own clocks would wait for each other for ever.
-        piece = _SHORT_EPOCH if replicas.spans_workers(model.distribute_strategy) else None
+        piece = SHORT_EPOCH if replicas.spans_workers(model.distribute_strategy) else None
         if by_batch := any(map(watches_batches, watching)):
             piece = model.steps_per_execution
-        # Seeds follow the count of steps, so that a resumed fit goes as an unbroken one would.
         each = getattr(model.optimizer, "gradient_accumulation_steps", None) or 1
-        earlier = (
-            int(tf.convert_to_tensor(model.optimizer.iterations)) * each - epochs.start * steps
-        )
+        step = begun = int(tf.convert_to_tensor(model.optimizer.iterations)) * each
 
-        def batches(epoch: int) -> Array:
-            if seed is None or steps == 1:
-                return layout.batches(used)
-            random = np.random.default_rng([seed, earlier + epoch * steps])
-            return layout.batches(random.permutation(used))
+        def guide(at: int) -> Guide | tuple[()]:
+            return pilot.guide(at - begun, done[-1].get("variation", 0.0)) if pilot else ()
 
         pacer = Pacer()
-        values: Values = {}
-        alone = bool(watching or validate or piece or steps > _SHORT_EPOCH)
+        done: list[Values] = [{}]
+        short = isinstance(feed, Held) and feed.steps <= SHORT_EPOCH
+        alone = bool(watching or validate or piece or pilot or not short)
         for first, end in Pacer().slices(epochs.start, epochs.stop, 1 if alone else None):
-            if model.stop_training:
+            if model.stop_training or (pilot and not pilot.goes_on(step - begun)):
                 break
             watchers.on_epoch_begin(first)
-            step = earlier + first * steps
-            if by_batch or steps > _SHORT_EPOCH:
-                for share, latest in self._pieces(
-                    data, batches(first), step, watchers, pacer, piece
-                ):
-                    report((first + share - epochs.start) / len(epochs))
-                    done = [latest]
-            else:
-                order = [() if layout.whole else batches(epoch) for epoch in range(first, end)]
-                given = tf.constant(np.array(order, np.int32)), (tf.constant(step), data)
-                table, names = self._epochs(*given).numpy(), [*self._names, self._trimmed.name]
+            taken = 0
+            if isinstance(feed, Held) and short and not by_batch:
+                starts = range(step, step + (taken := (end - first) * feed.steps), feed.steps)
+                order = [() if layout.whole else feed.batches(start) for start in starts]
+                given = (tf.constant(step), feed.data, guide(step))
+                table = self._epochs(tf.constant(np.array(order, np.int32)), given).numpy()
+                names = [*self._names, self._trimmed.name]
                 done = [dict(zip(names, row, strict=True)) for row in table.tolist()]
                 _check(done[-1])
+            else:
+                for taken, latest in self._pieces(feed, step, guide, watchers, pacer, piece):
+                    share = min(taken / (feed.steps or math.inf), 1)
+                    report((first + share - epochs.start) / len(epochs))
+                    done = [latest]
+            if not taken:
+                warnings.warn(f"The data ran out after {first} epoch(s).", stacklevel=5)
+                break
             for epoch, values in enumerate(done, first):
                 values |= validate(epoch) if validate else {}
                 # The list would convert the logs again, which costs a fifth of a small step.
                 (watchers if watching else model.history).on_epoch_end(epoch, values)
             report((end - epochs.start) / len(epochs))
-        return values
+            step += taken
+        return done[-1]
 
     def _pieces(
         self,
-        data: list[tf.Tensor],
-        batches: Array,
+        feed: Feed,
         step: int,
+        guide: Callable[[int], Any],
         watchers: keras.callbacks.CallbackList,
         pacer: Pacer,
         size: int | None,
-    ) -> Iterator[tuple[float, Values]]:
-        """Runs one epoch in several calls. Yields the share that is done, and the logs."""
-        steps, ranked, trimmed = len(batches), 0, 0.0
-        period = max(_SHORT_EPOCH, math.ceil(steps / _REFRESHES))
+    ) -> Iterator[tuple[int, Values]]:
+        """Runs one epoch in several calls. Yields how many steps are done, and the logs."""
+        start, ranked, trimmed, streamed = 0, 0, 0.0, self._layout.short
         self._reset()
-        for start in range(0, steps, period):
-            for first, end in pacer.slices(start, min(start + period, steps), size):
+        for data, batches in feed.parts(step):
+            stop, led = start + len(batches), guide(step + start)
+            for first, end in pacer.slices(start, stop, size):
                 watchers.on_train_batch_begin(first)
-                order = tf.constant(batches[first:end], tf.int32)
-                row = self._steps(order, (tf.constant(step + first), data)).numpy().tolist()
+                order = tf.constant(batches[first - start : end - start], tf.int32)
+                row = self._steps(order, (tf.constant(step + first), data, led)).numpy().tolist()
                 values = _check(dict(zip(self._names, row, strict=True)))
-                if end % period == 0 or end == steps:
+                if end == stop and not (led and led.limits):
                     self._refresh()
+                if streamed and end == stop:
+                    # A stream's errors are ranked window by window, so that none is held for long.
+                    ranked, trimmed = (
+                        end,
+                        (start * trimmed + len(batches) * float(self._rank())) / end,
+                    )
+                    self._forget()
                 # Ranking all the errors so far at every batch would take quadratic time.
-                if end == steps or (size and end - ranked > ranked // _SHORT_EPOCH):
+                elif (not streamed and end == feed.steps) or (
+                    size and end - ranked > ranked // SHORT_EPOCH and not (streamed and start)
+                ):
                     ranked, trimmed = end, float(self._rank())
                 values |= {self._trimmed.name: trimmed} if ranked else {}
                 watchers.on_train_batch_end(end - 1, values)
-                yield end / steps, values
+                yield end, values
                 if self._model.stop_training:
                     return
+            start = stop
 
-    def _run_epochs(self, order: tf.Tensor, given: tuple[tf.Tensor, list[tf.Tensor]]) -> tf.Tensor:
-        step, data = given
+    def _run_epochs(self, order: tf.Tensor, given: tuple[Any, ...]) -> tf.Tensor:
+        step, data, guide = given
 
         def epoch(number: tf.Tensor) -> list[tf.Tensor]:
             self._model.reset_metrics()
             if self._layout.whole:
-                return [self._step(None, step + number, data), self._trimmed.snapshot()]
+                return [self._step(None, step + number, data, guide), self._trimmed.snapshot()]
             first = step + number * self._layout.steps
-            values = self._run_steps(tf.gather(order, number), (first, data))
-            self._run_refresh()
+            values = self._run_steps(tf.gather(order, number), (first, data, guide))
+            if not (guide and guide.limits):
+                self._run_refresh()
             return [values, self._trimmed.snapshot()]
 
         # Ranking the errors of all the epochs at once, afterwards, saves a tenth of a small step.
         table, errors = repeat(tf.shape(order)[0], epoch, 2)
         return tf.concat([table, self._trimmed.result_of(errors)[:, None]], 1)
 
-    def _run_steps(self, order: tf.Tensor, given: tuple[tf.Tensor, list[tf.Tensor]]) -> tf.Tensor:
-        step, data = given
+    def _run_steps(self, order: tf.Tensor, given: tuple[Any, ...]) -> tf.Tensor:
+        step, *rest = given
         (table,) = repeat(
-            tf.shape(order)[0], lambda n: [self._step(tf.gather(order, n), step + n, data)], 1
+            tf.shape(order)[0], lambda n: [self._step(tf.gather(order, n), step + n, *rest)], 1
         )
         return table[-1]
 
@@ -212,17 +179,20 @@ class Training:
         if not self._layout.whole:
             self._model.distribute_strategy.run(self._refresh_xi)
 
-    def _step(self, rows: tf.Tensor | None, step: tf.Tensor, data: list[tf.Tensor]) -> tf.Tensor:
+    def _step(
+        self, rows: tf.Tensor | None, step: tf.Tensor, data: list[Nest], guide: Any
+    ) -> tf.Tensor:
         """Runs `train_step` on some rows, and returns the logs but for the trimmed loss."""
         model, layout, (x, y, weights, counted) = self._model, self._layout, data
         if rows is None or layout.whole:
             rows = None
         else:
-            padded, real = layout.steps * layout.width != layout.used, rows >= 0
+            padded, real = layout.padded, rows >= 0
             rows = tf.maximum(rows, -1 - rows) if padded else rows
-            x, y, weights, counted = (tf.gather(tensor, rows) for tensor in data)
+            x, y, weights, counted = tf.nest.map_structure(lambda part: tf.gather(part, rows), data)
             weights = tf.where(real[:, None], weights, 0.0) if padded else weights
-        batch = Batch(self._unpack(x), y, weights, counted, rows, step, layout.used / layout.steps)
+        mean_size = layout.used / layout.steps
+        batch = Batch(self._unpack(x), y, weights, counted, rows, step, mean_size, guide or None)
         values = dict(replicas.run(model.distribute_strategy, model.train_step, batch))
         values.pop(self._trimmed.name, None)
         others = [m for m in model.metrics if m is not self._trimmed and m.name not in values]
@@ -237,30 +207,35 @@ class Evaluation:
     def __init__(self, model: keras.Model, metrics: list[keras.Metric], unpack: Unpack) -> None:
         self._model, self._metrics, self._unpack = model, metrics, unpack
         self._graph = Graph(self._run, model.run_eagerly)
+        self._reset = Graph(lambda *_: [m.reset_state() for m in metrics], model.run_eagerly)
+        self._results = Graph(self._read, model.run_eagerly)
         self._names: list[str] = []
 
     def __call__(
-        self, data: list[tf.Tensor], size: int, watchers: keras.callbacks.CallbackList
+        self, parts: Iterable[list[Nest]], size: int, watchers: keras.callbacks.CallbackList
     ) -> dict[str, float]:
         """Returns each metric over all the rows, which the callbacks see as one batch."""
         watchers.on_test_begin()
         watchers.on_test_batch_begin(0)
-        values = self._graph(data, tf.constant(size))
+        self._reset()
+        for data in parts:
+            self._graph(data, tf.constant(size))
+        values = self._results()
         results = {name: float(values[name]) for name in self._names}
         watchers.on_test_batch_end(0, results)
         watchers.on_test_end(results)
         return results
 
-    def _run(self, data: list[tf.Tensor], size: tf.Tensor) -> dict[str, tf.Tensor]:
+    def _run(self, data: list[Nest], size: tf.Tensor) -> list[tf.Tensor]:
         def one(number: tf.Tensor) -> list[tf.Tensor]:
-            x, *rest = (tensor[number * size : (number + 1) * size] for tensor in data)
-            batch = Batch(self._unpack(x), *rest)  # type: ignore[arg-type]
+            x, *rest = tf.nest.map_structure(lambda t: t[number * size : (number + 1) * size], data)
+            batch = Batch(self._unpack(x), *rest)
             replicas.run(self._model.distribute_strategy, self._model.test_step, batch)
             return []
 
-        for metric in self._metrics:
-            metric.reset_state()
-        repeat((tf.shape(data[0])[0] + size - 1) // size, one)
+        return repeat((tf.shape(data[1])[0] + size - 1) // size, one)
+
+    def _read(self, *_: object) -> dict[str, tf.Tensor]:
         values = logs.results(self._metrics)
         self._names = list(values)
         return values

@@ -25,20 +25,20 @@ def repeat(
 
 
 class Graph:
-    """A function that is traced once, at its first call, and then called with little overhead.
+    """A function that is traced once for its dtypes, and then called with little overhead.
 
     It takes two nests of tensors. Those of the first may have any length along their first axis.
     """
 
     def __init__(self, function: Callable[[Any, Any], Any], eager: bool = False) -> None:
         self._function, self._eager = function, eager
-        self._traced: Any = None
+        self._traced: dict[tuple[tf.DType, ...], Any] = {}
 
     def __call__(self, any_length: Any = (), fixed: Any = ()) -> Any:
         if self._eager:
             return self._function(any_length, fixed)
         loose, firm = tf.nest.flatten(any_length), tf.nest.flatten(fixed)
-        if self._traced is None:
+        if (dtypes := tuple(tensor.dtype for tensor in (*loose, *firm))) not in self._traced:
             specs = [tf.TensorSpec([None, *t.shape[1:]], t.dtype) for t in loose]
             specs += [tf.TensorSpec(t.shape, t.dtype) for t in firm]
             # Only the form: the function outlives this call, and must not keep its data alive.
@@ -46,8 +46,8 @@ class Graph:
             flat = tf.function(
                 lambda *given: function(*tf.nest.pack_sequence_as(form, given)), autograph=False
             )
-            self._traced = flat.get_concrete_function(*specs)
-        return self._traced(*loose, *firm)
+            self._traced[dtypes] = flat.get_concrete_function(*specs)
+        return self._traced[dtypes](*loose, *firm)
 
 
 class Traces:

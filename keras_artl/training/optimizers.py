@@ -38,6 +38,12 @@ def inner(optimizer: Optimizer) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def loss_scaled(optimizer: Any) -> Optimizer:
+    """Returns the optimizer within a `LossScaleOptimizer`, as Keras does under mixed_float16."""
+    own = keras.optimizers.get(optimizer)
+    return own if inner(own) is not own else keras.optimizers.LossScaleOptimizer(own)
+
+
 def rate_of(optimizer: Optimizer) -> Rate:
     """Returns "auto", a number, or `None` for a schedule."""
     own = inner(optimizer)

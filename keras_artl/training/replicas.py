@@ -85,13 +85,46 @@ def spans_workers(strategy: tf.distribute.Strategy) -> bool:
 
 def from_chief(strategy: tf.distribute.Strategy, arrays: dict[str, Any]) -> Any:
     """Returns the chief's named `arrays` to every worker. The others pass none."""
+    return _from_each(_gatherer(strategy), arrays)[0]
+
+
+def exchange(strategy: tf.distribute.Strategy) -> Callable[[list[Any]], list[list[Any]]] | None:
+    """Returns a function that gives every worker the arrays of all, if there are several."""
+    gather = _gatherer(strategy)
+
+    def share_all(arrays: list[Any]) -> list[list[Any]]:
+        named = {str(n): a.astype(bytes) if a.dtype == object else a for n, a in enumerate(arrays)}
+        each = _from_each(gather, named)[:: len(strategy.extended.worker_devices)]
+        return [
+            [
+                own[name].astype(a.dtype) if a.dtype == object else own[name]
+                for name, a in zip(named, arrays, strict=True)
+            ]
+            for own in each
+        ]
+
+    return share_all if spans_workers(strategy) else None
+
+
+def _gatherer(strategy: tf.distribute.Strategy) -> Callable[[tf.Tensor], Any]:
+    """Returns a function that joins each replica's vector. Eager calls would each trace."""
+
+    def gather(words: tf.Tensor) -> tf.Tensor:
+        return strategy.gather(strategy.run(tf.identity, (words,)), 0)
+
+    return tf.function(gather, input_signature=[tf.TensorSpec([None], tf.int32)], autograph=False)
+
+
+def _from_each(gather: Callable[[tf.Tensor], Any], arrays: dict[str, Any]) -> list[Any]:
+    """Returns the named arrays of each replica's worker."""
     np.savez(file := io.BytesIO(), **arrays)
     message = file.getvalue()
     framed = len(message).to_bytes(8, "little") + message + bytes(-len(message) % 4)
     words = tf.constant(np.frombuffer(framed, np.int32))
-    each = strategy.experimental_distribute_values_from_function(lambda _: words)
-    joined: bytes = strategy.gather(each, 0).numpy().tobytes()
-    return np.load(io.BytesIO(joined[8 : 8 + int.from_bytes(joined[:8], "little")]))
+    joined, loaded = io.BytesIO(gather(words).numpy().tobytes()), []
+    while size := int.from_bytes(joined.read(8), "little"):
+        loaded.append(np.load(io.BytesIO(joined.read(size + -size % 4)[:size])))
+    return loaded
 
 
 def run(strategy: tf.distribute.Strategy, function: Callable[..., T], *arguments: Any) -> T:

@@ -1,6 +1,7 @@
 """The parts of a training step, shared by `ARTLModel.train_step` and the search."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -44,6 +45,17 @@ def descend(
         [*gradients, *(gradient * once for gradient, _ in others)],
         [*variables, *(variable for _, variable in others)],
     )
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Turns TF32 off. With it a GPU rounds products to ten bits, too few for a derivative."""
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
 def compiler(jit_compile: bool) -> Callable[[Any], Any]:

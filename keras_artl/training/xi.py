@@ -85,13 +85,16 @@ class Xi:
             threshold = threshold_between(tf.constant(sizes), tf.constant(trimmed)).numpy()
         return [np.array(values.shape), threshold, trimmed[:0]]
 
-    def land(self, rows: tf.Tensor | None, residuals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def land(
+        self, rows: tf.Tensor | None, residuals: tf.Tensor, is_kept: tf.Tensor | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """Moves ξ to its minimiser, and returns which rows are kept and r − ξ.
 
         `rows=None` stands for all the rows in order, whose threshold is then exact.
         """
-        sizes = tf.abs(residuals)
-        is_kept = sizes <= self._threshold_for(rows, sizes)
+        if is_kept is None:
+            sizes = tf.abs(residuals)
+            is_kept = sizes <= self._threshold_for(rows, sizes)
         landed = trimming.best_xi(residuals, is_kept)
         self.write(rows, landed)
         return is_kept, residuals - landed

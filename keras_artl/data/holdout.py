@@ -1,0 +1,59 @@
+"""Picks the rows on which a network is judged while it trains."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from keras_artl.arrays import Array, hashed
+from keras_artl.data.source import Source
+
+_SHARE, _SHARE_OF_FEW, _FEW, _MOST = 0.1, 0.25, 40, 2000
+_MOST_BYTES, _PROBED = 2**25, 16
+# A target that this share of the rows hold does not tell one row from another.
+_COMMON = 0.005
+
+
+class Holdout:
+    """The rows whose keys are the smallest so far: a uniform sample, of a stream too.
+
+    A key is a hash of the row's group, or else of its target, which augmentation leaves alone.
+    So a row is picked at every pass, and its twins with it.
+
+    Attributes:
+        source: The rows.
+        by_target: Whether most keys follow from the target alone.
+    """
+
+    def __init__(self, first: Source) -> None:
+        values, counts = np.unique(hashed([first.y]), return_counts=True)
+        common = counts > max(2, _COMMON * len(first.y))
+        self._common, self.by_target = values[common], counts[common].sum() < len(first.y) / 2
+        size = sum(array[:1].nbytes for array in first.values)
+        self._most = int(np.clip(_MOST_BYTES // size, 5 * _FEW, _MOST))
+        keys = np.sort(self._keys(first)[first.used])
+        wanted = max(_SHARE * len(keys), min(_FEW, _SHARE_OF_FEW * len(keys)))
+        self._limit = keys[int(wanted) - 1]
+        self.source, self._held = replace(first.take(slice(0)), stream=None), keys[:0]
+        self.admit(first)
+
+    def admit(self, source: Source) -> Array:
+        """Takes in the rows that belong, and says which those are."""
+        keys = self._keys(source)
+        new = (keys <= self._limit) & source.counted.any(axis=1) & ~np.isin(keys, self._held)
+        if new.any():
+            held = np.concatenate([self._held, keys[new]])
+            lowest = np.sort(np.argsort(held, kind="stable")[: self._most])
+            old, added = np.split(lowest, [np.searchsorted(lowest, len(self._held))])
+            added = np.flatnonzero(new)[added - len(self._held)]
+            self.source, self._held = self.source.take(old).joined(source.take(added)), held[lowest]
+            if len(held) >= self._most:
+                self._limit = self._held.max()
+        return np.asarray(keys <= self._limit)
+
+    def _keys(self, source: Source) -> Array:
+        if source.blocks is not None:
+            return hashed([source.blocks + 1])
+        flat = [array.reshape(len(array), -1) for array in source.values]
+        probes = [array[:, :: 1 + array.shape[1] // _PROBED] for array in flat]
+        alone = hashed([source.y])
+        return np.where(np.isin(alone, self._common), hashed([source.y, *probes]), alone)
