@@ -27,6 +27,8 @@ _HIGHEST_WATCHED_RATE = 0.004
 _RATE_UNCOOLED = 0.2
 # A fit that finds its own length ends after this many steps, or this many epochs if that is more.
 _MOST_STEPS, _MOST_EPOCHS = 30_000, 50
+# For a stream that does not say how long it is.
+_GUESSED_STEPS = 2000
 # The smallest batches: Keras's default, for which large networks are made, and a table's.
 _NETWORK_BATCH, _TABLE_BATCH = 32, 128
 _WITNESSES = 1000
@@ -36,6 +38,7 @@ class Course:
     """Decides what trains the network, and what is withheld to choose λ and h as it goes.
 
     Attributes:
+        result: The fit that is in training.
         feed: The batches.
         epochs: The last epoch, unless the watch ends the fit earlier.
         validation: The user's validation rows.
@@ -51,8 +54,13 @@ class Course:
         options: FitOptions,
         replica_count: int,
     ) -> None:
+        if result.plan.once and validation is not None:
+            result = replace(result, plan=replace(result.plan, saw_all=True))
+        elif result.plan.saw_all and not result.plan.tuned:
+            # No row is left that could be held out.
+            result = result.fine_tuning()
         plan, source = result.plan, rows.source
-        self._result, self._rows, self._settings, self._options = result, rows, settings, options
+        self.result, self._rows, self._settings, self._options = result, rows, settings, options
         names = result.output_names
         self.validation = result.rows(validation.with_outputs(names)) if validation else None
         searched = result.selection.rows * bool(result.selection.candidates)
@@ -82,10 +90,11 @@ class Course:
         self._peak, self._cooling, self.watch = 0.0, False, None
         if watched:
             length: float = (self.epochs - options.initial_epoch) * (self.feed.steps or 0)
+            # After a search, or in fine-tuning, every step is one of the last.
+            length = math.inf if self._open_ended else (length or _GUESSED_STEPS) * self._chooses
             open_to = settings if self._chooses else replace(settings, strength=0.0)
-            # Weights that are trained already need no steps without trimming.
-            length = math.inf if self._open_ended else length if self._chooses else 0
-            self.watch = Watch(self, open_to, result.strengths, plan.once, length)
+            trained = result.calibration is not None
+            self.watch = Watch(self, open_to, result.strengths, plan.once, length, trained)
 
     @property
     def form(self) -> object:
@@ -95,13 +104,13 @@ class Course:
     def trimming(self) -> tuple[tf.Tensor, Array]:
         """Returns `FitResult.trimming` of the rows that ξ stands for: all, or a window's."""
         if isinstance(self.feed, Held):
-            return self._result.trimming(self._trained, self.feed.data)
+            return self.result.trimming(self._trained, self.feed.data)
         rows = self._trained.take(np.resize(self._trained.source.used, self.feed.layout.used))
-        return self._result.trimming(rows, rows.tensors())
+        return self.result.trimming(rows, rows.tensors())
 
     def schedule(self, optimizer: SGSD, usual_rate: float, first_epoch: int) -> None:
         """Anneals the learning rate over the epochs, or holds it until their number is known."""
-        result, steps = self._result, self.feed.steps
+        result, steps = self.result, self.feed.steps
         peak = min(result.plan.rate or usual_rate, _HIGHEST_WATCHED_RATE if self._chooses else 1)
         peak *= _RATE_WHEN_TRAINED if result.selection.candidates or result.plan.tuned else 1
         if callbacks.sets_learning_rate(self._options.callbacks):
@@ -119,7 +128,7 @@ class Course:
 
     def judged(self) -> FitResult:
         """Returns the result, with a calibration and a report that describe the present weights."""
-        result, unseen, watch = self._result, self._unseen(), self.watch
+        result, unseen, watch = self.result, self._unseen(), self.watch
         if self._chooses and watch and watch.keeps and unseen:
             selection, fixed = result.selection, self._settings.strength
             strength = float(watch.strengths[0]) if fixed is None else fixed
@@ -138,7 +147,7 @@ class Course:
 
     def expect(self, rows: Rows) -> Array:
         """Predicts with the present weights."""
-        return self._result.expect(rows)
+        return self.result.expect(rows)
 
     def witnesses(self) -> tuple[Rows, Rows]:
         """Returns some rows that the network trains on, and the best rows to judge it by."""
@@ -146,7 +155,7 @@ class Course:
         seen = self._trained.take(self._trained.sample(random, _WITNESSES))
         unseen = self._unseen() if self._chooses else None
         if unseen is None and self._holdout:
-            unseen = self._result.rows(self._holdout.source)
+            unseen = self.result.rows(self._holdout.source)
         if unseen is None or not unseen.source.counted.any(axis=0).all():
             return seen, seen
         unseen = unseen.take(unseen.sample(random, 2 * _WITNESSES))
@@ -154,24 +163,22 @@ class Course:
         return unseen if self._holdout and self._rows.source.stream else seen, unseen
 
     def checkpoint(self) -> Callable[[], None]:
-        """Returns a function that brings the present weights back, to go on more slowly."""
-        restore = stacks.keep(self._result.network.weights)
+        """Returns a function that brings the present weights back."""
+        return stacks.keep(self.result.network.weights)
 
-        def go_back() -> None:
-            restore()
-            if self._optimizer and not self._cooling:
-                self._peak /= 2
-                self._optimizer.hold(self._peak)
+    def slow_down(self) -> None:
+        """Halves the learning rate, unless that is being annealed or is the user's."""
+        if self._optimizer and not self._cooling:
+            self._peak /= 2
+            self._optimizer.hold(self._peak)
 
-        return go_back
-
-    def cool(self, steps: int) -> int:
+    def cool(self, steps: float) -> int:
         """Anneals over about so many steps, in whole epochs. Returns how many there are."""
-        each, self._cooling = self.feed.steps or steps, True
-        steps = each * math.ceil(steps / each)
+        each, self._cooling = self.feed.steps or 1, True
+        whole = each * math.ceil(steps / each)
         if self._optimizer:
-            self._optimizer.anneal(self._peak, steps)
-        return steps
+            self._optimizer.anneal(self._peak, whole)
+        return whole
 
     def _withhold(self, source: Source) -> Array:
         held = self._holdout.admit(source) if self._holdout else np.zeros(len(source.y), bool)
@@ -179,5 +186,5 @@ class Course:
 
     def _unseen(self) -> Rows | None:
         if self._holdout and self._withholds:
-            return self._result.rows(self._holdout.source)
+            return self.result.rows(self._holdout.source)
         return self.validation

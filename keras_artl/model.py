@@ -226,7 +226,8 @@ class ARTLModel(keras.Model):
             course = Course(
                 result, rows, held_out, settings, options, strategy.num_replicas_in_sync
             )
-            self._result, self._judge, self._rates = result, course.judged, optimizers.Rates(rate)
+            self._result, self._judge = course.result, course.judged
+            self._rates = optimizers.Rates(rate)
             try:
                 logs = self._train(course, options, resumed, anew, not continued, progress)
             except KeyboardInterrupt:

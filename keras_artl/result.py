@@ -111,7 +111,7 @@ class FitResult:
     def assembled(self, learner: Learner, present: keras.Layer | None = None) -> "FitResult":
         """Returns the fit with a network: the `present` one if it will do."""
         network, stacks = learner.assemble(self.form, present)
-        if learner.network is not None:
+        if not (network.built and network.weights):
             blank = [
                 tf.zeros([1, *f.shape], s.dtype).numpy()
                 for f, s in zip(self.encoder.fields, self.encoder.signature, strict=True)
@@ -138,18 +138,18 @@ class FitResult:
         return replace(self, identity=found[1], report=None), self.rows(found[0])
 
     def tuned(self, source: Source) -> tuple["FitResult", Rows] | None:
-        """Returns the fit, ready for other rows, if they were read with its columns.
-
-        Its intervals stay, and follow the error on these rows.
-        """
+        """Returns the fit, ready for other rows, if they were read with its columns."""
         if source.fields is not self.encoder.fields or source.y.shape[1] != len(self.output_names):
             return None
         source = source.with_outputs(self.output_names)
+        result = replace(self.fine_tuning(), identity=Identity.of(source), set_aside=None)
+        return result, self.rows(source)
+
+    def fine_tuning(self) -> "FitResult":
+        """Returns the fit with its selection fixed. Its intervals follow the error from now on."""
         known = self.calibration if self.calibrated else None
-        evidence = known and Evidence(known, np.array(self.selection.keeps), None)
-        plan, identity = replace(self.plan, tuned=True), Identity.of(source)
-        changes: dict[str, Any] = {"plan": plan, "identity": identity, "evidence": evidence}
-        return replace(self, set_aside=None, report=None, **changes), self.rows(source)
+        evidence = Evidence(known, np.array(self.selection.keeps), None) if known else None
+        return replace(self, plan=replace(self.plan, tuned=True), evidence=evidence, report=None)
 
     def same_as(self, other: "FitResult") -> bool:
         """Says whether both are stages of one fit."""

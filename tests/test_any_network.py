@@ -107,6 +107,44 @@ def test_a_list_a_dict_and_a_dataset_give_one_fit():
         np.testing.assert_allclose(model.predict(x), fits[0].predict(x), atol=1e-6)
 
 
+def test_a_network_that_reads_text_is_saved_and_opened(tmp_path):
+    x, y = np.array(["good day", "größe", "bad day"] * 10), np.tile([1.0, 2, 3], 10)
+    words = layers.TextVectorization(output_sequence_length=2)
+    words.adapt(x)
+    stages = [words, layers.Embedding(6, 2), layers.Flatten(), layers.Dense(1)]
+    own = keras.Sequential([keras.Input((), dtype="string"), *stages])
+    fitted(fixed(own, keep=1.0), x, y, epochs=200).save(tmp_path / "m.keras")
+    assert mse(artl.load_model(tmp_path / "m.keras").predict(pd.Series(x)), y) < 1e-3
+
+
+def test_no_id_goes_unlearned_because_all_its_rows_are_alike():
+    x = np.random.default_rng(5).integers(9, size=300)
+    own = keras.Sequential([layers.Embedding(9, 2), layers.Flatten(), layers.Dense(1)])
+    assert mse(fitted(artl.ARTLModel(own, seed=0), x, x % 3).predict(x), x % 3) < 1e-3
+
+
+def test_totals_add_up_on_a_clean_target_with_a_long_tail():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(3000, 4, 2))
+    y = random.lognormal(3 + 0.6 * x[:, -1, 0], 0.8)
+    keras.utils.set_random_seed(0)
+    own = keras.Sequential([layers.Flatten(), layers.Dense(16, "relu"), layers.Dense(1)])
+    model = fitted(artl.ARTLModel(own, seed=0), x, y)
+    assert model.predict(x).sum() == pytest.approx(y.sum(), rel=0.05)
+    assert model.outliers().mask.mean() < 0.01
+
+
+def test_a_fit_that_blows_up_goes_back_to_its_best_weights():
+    (x, y), own = bars(), cnn(layers.Rescaling(1 / 255))
+
+    def wreck(epoch, _):
+        if epoch == 80:
+            own.set_weights([0 * weight for weight in own.get_weights()])
+
+    wrecker = keras.callbacks.LambdaCallback(on_epoch_end=wreck)
+    assert mse(fitted(artl.ARTLModel(own, seed=0), x, y, callbacks=[wrecker]).predict(x), y) < 0.02
+
+
 class Towers(keras.Model):
     def __init__(self):
         super().__init__()
@@ -322,6 +360,15 @@ def test_fine_tuning_follows_a_drift_and_trims_more_than_the_first_rows_needed(l
     loaded.fit(x, y + 0.5, epochs=150, verbose=0)
     assert mse(loaded.predict(GRID), wave(GRID) + 0.5) < 2e-3
     np.testing.assert_array_equal(loaded.outliers().mask, planted)
+
+
+def test_rows_that_were_trained_on_are_never_held_out_later():
+    x, y = bars(100)
+    model = fitted(artl.ARTLModel(cnn(), seed=0), x, y, epochs=1, validation_data=bars(60, seed=1))
+    fitted(model, x, y, epochs=1)
+    assert model.selection.rows == 60
+    # Four batches an epoch: all the rows, both times.
+    assert int(model.optimizer.iterations) == 8
 
 
 def test_other_columns_start_afresh_even_with_epochs(curve):

@@ -22,8 +22,10 @@ from tests.helpers import (
     fitted,
     fixed,
     free_port,
+    mse,
     network,
     start_python,
+    wave,
 )
 
 
@@ -99,8 +101,15 @@ def test_a_sorted_stream_with_a_dirty_stretch_is_fitted_and_scanned(small_memory
     order = np.argsort(np.round(x[:, 0] * 2) + np.random.default_rng(1).random(4000) * 1.5)
     data = batches(x[order], y[order])
     model = fitted(artl.ARTLModel(network() if own else None, seed=0), data)
-    # The built-in network starts from a search on a uniform sample. This one has only the order.
-    assert curve_error(model) < (1e-2 if own else 2e-3)
+    limit = 2e-3
+    if own:
+        # The order itself holds a network back, so the yardstick is stock Keras on clean labels.
+        stock = network()
+        stock.compile("adam", "mse")
+        epochs = len(model.history.epoch)
+        stock.fit(batches(x[order], clean.y[order]), epochs=epochs, shuffle=False, verbose=0)
+        limit = mse(stock(GRID), wave(GRID))
+    assert curve_error(model) < limit
     report = model.outliers(data)
     np.testing.assert_array_equal(report.observed[:, 0], y[order])
     assert np.mean(report.mask != planted[order]) < 0.01

@@ -11,13 +11,15 @@ _SHARE, _SHARE_OF_FEW, _FEW, _MOST = 0.1, 0.25, 40, 2000
 _MOST_BYTES, _PROBED = 2**25, 16
 # A target that this share of the rows hold does not tell one row from another.
 _COMMON = 0.005
+# A row with more copies than this is a kind of row. To withhold them all would leave it unlearned.
+_TWINS = 2
 
 
 class Holdout:
     """The rows whose keys are the smallest so far: a uniform sample, of a stream too.
 
-    A key is a hash of the row's group, or else of its target, which augmentation leaves alone.
-    So a row is picked at every pass, and its twins with it.
+    A key is a hash of the row or of its group, so a row is picked at every pass. In a stream it is
+    of the target alone where that is rare, since augmentation leaves the target as it is.
 
     Attributes:
         source: The rows.
@@ -28,6 +30,9 @@ class Holdout:
         values, counts = np.unique(hashed([first.y]), return_counts=True)
         common = counts > max(2, _COMMON * len(first.y))
         self._common, self.by_target = values[common], counts[common].sum() < len(first.y) / 2
+        self._streamed = first.stream is not None
+        values, counts = np.unique(_fingerprints(first), return_counts=True)
+        self._repeated = values[counts > _TWINS]
         size = sum(array[:1].nbytes for array in first.values)
         self._most = int(np.clip(_MOST_BYTES // size, 5 * _FEW, _MOST))
         keys = np.sort(self._keys(first)[first.used])
@@ -53,7 +58,12 @@ class Holdout:
     def _keys(self, source: Source) -> Array:
         if source.blocks is not None:
             return hashed([source.blocks + 1])
-        flat = [array.reshape(len(array), -1) for array in source.values]
-        probes = [array[:, :: 1 + array.shape[1] // _PROBED] for array in flat]
-        alone = hashed([source.y])
-        return np.where(np.isin(alone, self._common), hashed([source.y, *probes]), alone)
+        keys, alone = _fingerprints(source), hashed([source.y])
+        keys = np.where(np.isin(keys, self._repeated), hashed([np.arange(len(keys)), keys]), keys)
+        return np.where(np.isin(alone, self._common) | (not self._streamed), keys, alone)
+
+
+def _fingerprints(source: Source) -> Array:
+    """Hashes the targets and some values of each input, as a row may be large."""
+    flat = [array.reshape(len(array), -1) for array in source.values]
+    return hashed([source.y, *(array[:, :: 1 + array.shape[1] // _PROBED] for array in flat)])

@@ -64,12 +64,14 @@ class Plan:
         rate: The learning rate that suits it, if not the learner's usual one.
         once: Whether it is too dear to cross-validate, so that λ and h are chosen as it trains.
         tuned: Whether it has gone on to rows other than those of its search.
+        saw_all: Whether a fit in one run has trained on every row, beside validation rows.
     """
 
     scaled: list[bool]
     rate: float | None = None
     once: bool = False
     tuned: bool = False
+    saw_all: bool = False
 
 
 class Suited(NamedTuple):

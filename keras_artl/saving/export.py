@@ -40,7 +40,7 @@ def write(result: FitResult, path: AnyPath) -> None:
     module.tables = [
         v for v in held if isinstance(v, tf.saved_model.experimental.TrackableResource)
     ]
-    module.serve = tf.function(serve, input_signature=specs)
+    module.serve = tf.function(serve, input_signature=specs, autograph=False)
     with staged(path, _MARKS, _STALE) as folder:
         try:
             tf.saved_model.save(module, str(folder), signatures={"serving_default": module.serve})

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_artl.arrays import Array
 from keras_artl.data.identity import Identity
+from keras_artl.families.learner import Plan
 
 # Format 1 numbered the built-in network's variables, in this order.
 _LAST = "output output_bias linear"
@@ -46,7 +47,7 @@ def from_format_1(manifest: Any, store: Any) -> dict[str, Any]:
     ]
     scaled = bool(fit["targets"]["centre"].any() or (fit["targets"]["scale"] != 1).any())
     fit["premises"] = {"standardize": scaled, "bounds": None}
-    fit["plan"] = {"scaled": [scaled] * 2, "rate": None, "once": False, "tuned": False}
+    fit["plan"] = dataclasses.asdict(Plan([scaled] * 2))
     fit["targets"] |= {"warp": None, "bounds": None, "emphasis": 1.0, "doubt": None}
     _add_reach(fit["encoder"])
     fit["selection"]["targets"] = []

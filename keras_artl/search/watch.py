@@ -27,11 +27,13 @@ _LEVELS = 128
 _SPACING, _SOONEST = 1.3, 60
 # A fit stalls once it has run this many times as long as its last gain took, and then cools.
 _PATIENCE, _LEAST_STEPS, _COOLING = 1.6, 1500, 0.3
-# In log-likelihood a row, which is about the share by which the noise has shrunk or grown.
-_GAIN, _SETBACK = 0.02, 0.2
+# In log-likelihood a row, which is about the share by which the noise has shrunk.
+_GAIN = 0.02
+# In the targets' sd: the most that one miss counts, and the rise in the mean that is a setback.
+_WORST_MISS, _SETBACK = 2.0, 0.1
 # In noise sd. A nearly absolute loss resists the mistakes that are not trimmed yet, but leads to a
-# median. So the last steps are nearly squared.
-_BOUND, _LAST_BOUND = 0.5, 2.0
+# median. So the last steps are squared.
+_BOUND, _LAST_BOUND = 0.5, 1e6
 # Nothing is trimmed for this many steps. After that, trimming takes over as memorising would.
 _UNTRIMMED = 80
 # In sd of the predictions: what a fit misses by less is no mistake yet. It fades in the same way.
@@ -52,9 +54,12 @@ class Watched(Protocol):
         """Returns some rows that the network trains on, and the best rows to judge it by."""
 
     def checkpoint(self) -> Callable[[], None]:
-        """Returns a function that brings the present weights back, to go on more slowly."""
+        """Returns a function that brings the present weights back."""
 
-    def cool(self, steps: int) -> int:
+    def slow_down(self) -> None:
+        """Lowers the learning rate."""
+
+    def cool(self, steps: float) -> int:
         """Anneals the rate over about so many steps, and returns how many."""
 
 
@@ -68,26 +73,36 @@ class Watch:
     """
 
     def __init__(
-        self, fit: Watched, settings: Settings, strengths: tf.Tensor, flexible: bool, length: float
+        self,
+        fit: Watched,
+        settings: Settings,
+        strengths: tf.Tensor,
+        flexible: bool,
+        length: float,
+        trained: bool,
     ) -> None:
         """It chooses what `settings` leave open, and the `length` in steps if that is infinite.
 
-        A `flexible` network can fit its right targets closely.
+        A `flexible` network can fit its right targets closely. A `trained` one is trimmed at once.
         """
         self._fit, self._settings, self._flexible = fit, settings, flexible
         self.strengths, self.share = strengths, 0.0
+        self._age = _LEAST_STEPS * trained
         self.keeps: list[float] = []
         self._open_ended, self._end = math.isinf(length), length
         self._last_steps = length / (1 + _COOLING)
         self._due, self._weighed, self._score, self._variation = 0.0, 0.0, 0.0, 0.0
-        self._best, self._gained = -math.inf, 0
+        # The least error and the last clear gain in the score, with their steps.
+        self._best, self._best_step, self._mark, self._gained = math.inf, 0, -math.inf, 0
+        self._error = 0.0
         self._restore: Callable[[], None] = lambda: None
         self._guide: Guide | None = None
 
     def guide(self, step: int, variation: float) -> Guide:
         """Returns what the next steps must follow, given the latest value of the penalty's C."""
         self._variation = variation
-        if self._guide is None or step >= self._due:
+        # A review that the end of the epoch will soon bring can wait for that.
+        if self._guide is None or step >= self._due + _SOONEST * self._open_ended:
             self._guide = self._review(step)
         return self._guide
 
@@ -98,15 +113,20 @@ class Watch:
         if step >= min(self._weighed, self._end):
             self._guide = self._review(step)
             self._weighed = self._due
-            if self._score > self._best + _GAIN:
-                self._best, self._gained, self._restore = self._score, step, self._fit.checkpoint()
-            elif self._score < self._best - _SETBACK and step > _LEAST_STEPS / 2:
+            if self._score > self._mark + _GAIN:
+                self._mark, self._gained = self._score, step
+            if self._error < self._best:
+                self._best, self._best_step = self._error, step
+                self._restore = self._fit.checkpoint()
+            elif self._error > self._best + _SETBACK and step > _LEAST_STEPS / 2:
                 self._restore()
+                self._fit.slow_down()
                 self._guide = self._review(step)
         stall = max(_LEAST_STEPS, _PATIENCE * self._gained)
         if math.isinf(self._end) and step > stall:
-            self._end = step + self._fit.cool(round(_COOLING * step))
-            self._last_steps = self._due = step
+            self._restore()
+            self._end, self._last_steps = step + self._fit.cool(_COOLING * self._best_step), step
+            self._guide = self._review(step)
         self.share = min(step / min(self._end, stall * (1 + _COOLING)), 1)
         return step < self._end
 
@@ -115,7 +135,7 @@ class Watch:
         targets, fitted, expected = seen.targets, self._fit.expect(seen), self._fit.expect(unseen)
         if not np.isfinite(fitted).all():
             raise divergence("the network's outputs are not finite")
-        last, rough = step >= self._last_steps, _UNTRIMMED / max(_UNTRIMMED, step)
+        last, rough = step >= self._last_steps, _UNTRIMMED / max(_UNTRIMMED, step + self._age)
         later = max(step * _SPACING, step + _SOONEST)
         self._due = later if last else min(later, self._last_steps)
         least = estimation.LEAST_MISTAKE if last else _ROUGH * rough
@@ -123,7 +143,13 @@ class Watch:
         judges, keeps, scores = zip(*(self._judge(n, *pair) for n, pair in pairs), strict=True)
         self.keeps, self._score = list(keeps), float(np.mean(scores))
 
-        sds = _noise(unseen, expected, self.keeps)
+        # The likelihood also rewards a sharp fit to a few rows, so it cannot pick the weights.
+        misses, counted = np.abs(unseen.y - targets.encode(expected)), unseen.source.counted
+        outputs = list(zip(misses.T, unseen.y.T, counted.T, self.keeps, strict=True))
+        relative = (m[own] / robust.centre_and_scale(y[own])[1] for m, y, own, _ in outputs)
+        self._error = float(np.mean([np.minimum(m, _WORST_MISS).mean() for m in relative]))
+        # The noise, by the middle of the kept rows.
+        sds = robust.MAD_TO_SD * np.array([np.quantile(m[own], k / 2) for m, _, own, k in outputs])
         if settings.strength is None:
             usual = _STRENGTH * math.sqrt(math.prod(seen.encoder.shape))
             strength = np.mean(sds**2) * min(usual, _MOST_PENALTY / (self._variation + 1e-30))
@@ -160,13 +186,6 @@ def _readings(rows: Rows, expected: Array) -> list[Readings]:
         Readings(own.x[counted, :0], own.y[counted], own.expected[counted])
         for own, counted in panel.readings(rows, expected)
     ]
-
-
-def _noise(rows: Rows, expected: Array, keeps: list[float]) -> Array:
-    """Returns each output's noise sd in the network's units, by the middle of the kept rows."""
-    misses = np.abs(rows.y - rows.targets.encode(expected))
-    outputs = zip(misses.T, rows.source.counted.T, keeps, strict=True)
-    return robust.MAD_TO_SD * np.array([np.quantile(m[own], k / 2) for m, own, k in outputs])
 
 
 def _ends(rows: Rows) -> Array:
