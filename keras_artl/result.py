@@ -154,8 +154,7 @@ class FitResult:
     def same_as(self, other: "FitResult") -> bool:
         """Says whether both are stages of one fit."""
         ours, theirs = (
-            (r.identity.digest, r.selection, r.seed, r.targets.scale.tolist())
-            for r in (self, other)
+            (r.identity.digest, r.form, r.seed, r.targets.scale.tolist()) for r in (self, other)
         )
         return ours == theirs
 
@@ -197,10 +196,8 @@ class FitResult:
                 report = panel.report(calibration.judges, rows, expected)
         # A search leaves no evidence only where there are too many rows to memorise.
         calibrated = bool(held_out or evidence or (self.selection.candidates and not tuned))
-        report_of_all = None if rows.source.stream else report
-        return replace(self, evidence=evidence, report=report_of_all).with_noise(
-            calibration, calibrated
-        )
+        result = replace(self, evidence=evidence, report=None if rows.source.stream else report)
+        return result.with_noise(calibration, calibrated)
 
     def with_noise(self, calibration: Calibration, calibrated: bool) -> "FitResult":
         """Returns the fit with this calibration, and with its words in the selection."""

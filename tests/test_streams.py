@@ -184,3 +184,18 @@ def test_h_is_global_where_one_workers_shard_is_mostly_wrong():
     assert first == second
     assert first[0] < 3e-3
     assert first[1] == 30 * 22
+
+
+def test_validation_steps_take_the_same_batches_at_each_epoch(curve):
+    model = fixed(network())
+    model.compile(keras.optimizers.SGD(0.0))
+    options = {"validation_data": batches(*curve[:2], 20), "validation_steps": 3}
+    logs = model.fit(*curve[:2], epochs=2, verbose=0, **options).history
+    assert logs["val_loss"] == pytest.approx([model.evaluate(curve.x[:60], curve.y[:60])[0]] * 2)
+
+
+def test_a_dataset_that_can_be_read_only_once_is_held(curve):
+    source = ((curve.x[n::4], curve.y[n::4]) for n in range(4))
+    specs = (tf.TensorSpec([None, 1], tf.float64), tf.TensorSpec([None], tf.float64))
+    data = tf.data.Dataset.from_generator(lambda: source, output_signature=specs)
+    assert len(fitted(fixed(), data, epochs=2).outliers().mask) == 200

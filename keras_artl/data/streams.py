@@ -2,9 +2,10 @@
 
 import collections
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import keras
@@ -52,7 +53,9 @@ class Part(NamedTuple):
     @property
     def size(self) -> int:
         """How many bytes it holds, text included."""
-        texts = (len(t) for leaf in self.leaves if leaf.dtype == object for t in leaf.flat)
+        texts = (
+            sys.getsizeof(t) for leaf in self.leaves if leaf.dtype == object for t in leaf.flat
+        )
         return sum(leaf.nbytes for leaf in self.leaves) + sum(texts)
 
     @property
@@ -77,19 +80,23 @@ class Stream:
     Attributes:
         data: What the user passed.
         steps: How many batches make an epoch, if the user said.
+        restarts: Whether each epoch begins at the first batch, as Keras's validation does.
         exchange: Shares each window among workers that read different shards.
         first: Its first batch.
+        batch_size: The rows of one step, over all the shards; like `batch_bytes`.
         length: How many batches a pass has, once that is known.
         varies: Whether a second pass was seen to give other rows.
     """
 
     data: Any
     steps: int | None = None
+    restarts: bool = False
     exchange: Exchange | None = None
     first: Part = field(init=False)
+    batch_size: int = 0
+    batch_bytes: int = 0
     length: int | None = None
     varies: bool = False
-    _workers: int = 1
     _passes: Iterator[Iterator[Part]] = field(init=False)
     _open: Iterator[Part] = field(init=False)
 
@@ -97,15 +104,10 @@ class Stream:
         self._rewind()
 
     @property
-    def batch_size(self) -> int:
-        """The rows of one step, over all the shards."""
-        return self.first.rows * self._workers
-
-    @property
     def window(self) -> int:
         """How many batches a window has."""
-        fits, fewest = _WINDOW_BYTES // (self.first.size * self._workers), _FEWEST_ROWS
-        steps = np.clip(fits, -(-fewest // self.batch_size), _MOST_STEPS)
+        fewest = -(-_FEWEST_ROWS // self.batch_size)
+        steps = np.clip(_WINDOW_BYTES // self.batch_bytes, fewest, _MOST_STEPS)
         return int(min(steps, self.length or steps))
 
     @property
@@ -115,6 +117,8 @@ class Stream:
 
     def windows(self) -> Iterator[Part]:
         """Yields an epoch: a pass, or `steps` batches from where the last epoch ended."""
+        if self.restarts and self.steps and not isinstance(self.data, Iterator):
+            self._rewind()
         batches, count = itertools.islice(self._epoch(), self.steps), 0
         while (window := self._shared(some := _next(batches, self.window))) is not None:
             count += len(some)
@@ -124,8 +128,8 @@ class Stream:
 
     def survey(self) -> Part:
         """Reads a whole pass, and returns a uniform sample: a stream may be sorted."""
-        whole = Stream(self.data, None, self.exchange, _workers=self._workers)
-        whole.first, random, most = self.first, np.random.default_rng(0), _sample_rows(self.first)
+        whole, random = replace(self, steps=None), np.random.default_rng(0)
+        whole.first, most = self.first, _sample_rows(self.batch_size, self.batch_bytes)
         sample, keys, rows = self.first.take(slice(0)), np.zeros(0), 0
         for window in whole.windows():
             new, rows = random.random(window.rows), rows + window.rows
@@ -173,8 +177,12 @@ def open_stream(
     `argument` is the name under which the user gives `steps`.
     """
     stream, length = _started(data, steps, argument), _length(data)
-    small = steps is None and (length or 0) * stream.first.size <= MAX_HELD_BYTES
-    most = MAX_HELD_BATCHES if small else -(-_sample_rows(stream.first) // stream.first.rows)
+    small = steps is None and (length or 0) * stream.batch_bytes <= MAX_HELD_BYTES
+    most = (
+        MAX_HELD_BATCHES
+        if small
+        else -(-_sample_rows(stream.batch_size, stream.batch_bytes) // stream.batch_size)
+    )
     head, ended = _head(stream._open, most)
     rows = Part.joined(head)
     if isinstance(data, Iterator):
@@ -186,22 +194,27 @@ def open_stream(
         stream._open = itertools.chain(head, stream._open)
     else:
         stream.length = len(head) if ended else None if length == np.inf else length
-        if ended:
-            again = Part.joined(_head(next(stream._passes), most)[0])
+        # A dataset made from a spent generator has no second pass.
+        if ended and (second := _head(next(stream._passes, iter(())), most)[0]):
+            again = Part.joined(second)
             stream.varies = not np.array_equal(np.sort(_hashes(rows)), np.sort(_hashes(again)))
         stream._rewind()
     whole = small and ended and not stream.varies
     if exchange is not None:
-        own = np.array([whole, np.bitwise_xor.reduce(_hashes(rows)), stream.length or 0], np.uint64)
-        wholes, digests, lengths = np.array([facts for (facts,) in exchange([own])]).T
+        digest = np.bitwise_xor.reduce(_hashes(rows))
+        own = [whole, digest, stream.length or 0, stream.batch_size, stream.batch_bytes]
+        facts = np.array([each for (each,) in exchange([np.array(own, np.uint64)])])
+        wholes, digests, lengths = facts.T[:3]
         whole, stream.length = bool(wholes.all()), int(lengths.max() * lengths.all()) or None
         if not (whole and len(set(digests)) == 1):
-            stream.exchange, stream._workers = exchange, len(wholes)
-            some = rows if whole else rows.take(slice(_sample_rows(stream.first)))
-            rows = stream._shared([some]) or rows
+            stream.exchange, some = exchange, None if whole else _sample_rows(rows.rows, rows.size)
+            stream.batch_size, stream.batch_bytes = facts[:, 3:].sum(axis=0).tolist()
+            rows = stream._shared([rows.take(slice(some))]) or rows
     if not whole:
         # A dataset that repeats itself would fill the sample with twins.
-        rows = rows.take(np.unique(np.linspace(0, rows.rows - 1, _sample_rows(rows)).astype(int)))
+        rows = rows.take(
+            np.unique(np.linspace(0, rows.rows - 1, _sample_rows(rows.rows, rows.size)).astype(int))
+        )
         rows = rows.take(np.sort(np.unique(_hashes(rows), return_index=True)[1]))
     return rows, stream, whole
 
@@ -220,11 +233,12 @@ def _started(data: Any, steps: int | None, argument: str) -> Stream:
             f"The dataset is endless. Pass `{argument}` where there is such an argument, or cut it "
             "to one pass with `.take(batches)`."
         )
-    stream = Stream(data, steps)
+    stream = Stream(data, steps, restarts=argument != "steps_per_epoch")
     batches = next(stream._passes, stream._open)
     if (first := next(batches, None)) is None or first.rows == 0:
         raise ValueError("The dataset has no rows.")
     stream.first, stream._open = first, itertools.chain([first], batches)
+    stream.batch_size, stream.batch_bytes = first.rows, first.size
     return stream
 
 
@@ -243,8 +257,9 @@ def _head(batches: Iterator[Part], most: int) -> tuple[list[Part], bool]:
     return head, True
 
 
-def _sample_rows(like: Part) -> int:
-    return int(np.clip(_SAMPLE_BYTES * like.rows // like.size, _FEWEST_ROWS, _SAMPLE_ROWS))
+def _sample_rows(rows: int, size: int) -> int:
+    """Returns how many rows a sample has, if so many `rows` take `size` bytes."""
+    return int(np.clip(_SAMPLE_BYTES * rows // size, _FEWEST_ROWS, _SAMPLE_ROWS))
 
 
 def _hashes(part: Part) -> Array:

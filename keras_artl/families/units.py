@@ -51,9 +51,8 @@ def declared(network: keras.Layer, x: Any, as_table: bool) -> list[Field] | None
     else:
         name = inputs[0].name if inputs and inputs[0].name in (tensors.by_name(x) or ()) else "x"
         known = [_field(name, tensors.SINGLE, inputs[0]) if inputs else Field(name, tensors.SINGLE)]
-        ids = isinstance(_first(layers_in(network)), _LOOKUPS) or "float" not in (
-            known[0].form or "float"
-        )
+        floats = "float" in (known[0].form or "float")
+        ids = not floats or isinstance(_first(layers_in(network)), _LOOKUPS)
         if not ids and tensors.by_name(x) is not None and len(known[0].shape) < 2:
             return None
         values = tensors.as_array(tensors.split(known, x)[0], name)

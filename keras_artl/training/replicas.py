@@ -93,7 +93,7 @@ def exchange(strategy: tf.distribute.Strategy) -> Callable[[list[Any]], list[lis
     gather = _gatherer(strategy)
 
     def share_all(arrays: list[Any]) -> list[list[Any]]:
-        named = {str(n): a.astype(bytes) if a.dtype == object else a for n, a in enumerate(arrays)}
+        named = {str(n): _as_bytes(a) if a.dtype == object else a for n, a in enumerate(arrays)}
         each = _from_each(gather, named)[:: len(strategy.extended.worker_devices)]
         return [
             [
@@ -104,6 +104,10 @@ def exchange(strategy: tf.distribute.Strategy) -> Callable[[list[Any]], list[lis
         ]
 
     return share_all if spans_workers(strategy) else None
+
+
+def _as_bytes(texts: Any) -> Any:
+    return np.array([tf.compat.as_bytes(text) for text in texts.flat], bytes).reshape(texts.shape)
 
 
 def _gatherer(strategy: tf.distribute.Strategy) -> Callable[[tf.Tensor], Any]:
