@@ -14,8 +14,9 @@ import tensorflow as tf
 from keras_artl.arrays import Array, Nest
 from keras_artl.course import Course
 from keras_artl.data.identity import Identity
+from keras_artl.data.reading import Known, read_training, same_columns, windows
 from keras_artl.data.rows import MOST_SAMPLED, Batch, Rows
-from keras_artl.data.source import Known, Source, read_training, same_columns
+from keras_artl.data.source import Source
 from keras_artl.diagnostics import panel
 from keras_artl.diagnostics.calibration import Calibration
 from keras_artl.diagnostics.report import OutlierReport
@@ -679,8 +680,8 @@ class ARTLModel(keras.Model):
         held = [] if rows.source.stream else [rows.tensors()]
 
         def validate(epoch: int) -> dict[str, float]:
-            due, windows = options.validates(epoch), map(self._fitted().rows, rows.source.windows())
-            data = held or (window.tensors() for window in windows)
+            due, scaled = options.validates(epoch), self._fitted().rows
+            data = held or (scaled(window).tensors() for window in windows(rows.source))
             logs = self._evaluate(data, options.validation_batch_size, watchers) if due else {}
             return {f"val_{name}": value for name, value in logs.items()}
 

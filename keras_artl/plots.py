@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 
 from keras_artl.arrays import Array
 from keras_artl.data import fields, tensors
-from keras_artl.data.source import read_features
+from keras_artl.data.reading import read_features
 from keras_artl.diagnostics.calibration import COVERAGE
 from keras_artl.maths import robust
 from keras_artl.model import ARTLModel

@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from keras_artl.arrays import Array, Nest, in_chunks
 from keras_artl.data.identity import Identity
+from keras_artl.data.reading import read_source, scan, scan_features
 from keras_artl.data.rows import AnyEncoder, Rows
-from keras_artl.data.source import Source, read_source, scan, scan_features
+from keras_artl.data.source import Source
 from keras_artl.data.targets import TargetScale
 from keras_artl.diagnostics import panel
 from keras_artl.diagnostics.calibration import COVERAGE, Calibration, Evidence

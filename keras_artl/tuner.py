@@ -15,7 +15,8 @@ from keras_artl.arrays import Array
 from keras_artl.data import streams, tensors
 from keras_artl.data.holdout import Holdout
 from keras_artl.data.identity import Identity
-from keras_artl.data.source import Source, read_training
+from keras_artl.data.reading import read_training
+from keras_artl.data.source import Source
 from keras_artl.families import anatomy, learner_for
 from keras_artl.limits import check_count
 from keras_artl.model import ARTLModel

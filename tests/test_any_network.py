@@ -11,6 +11,7 @@ from keras import layers
 
 import keras_artl as artl
 from keras_artl.data.inputs import Inputs
+from keras_artl.data.reading import read_training
 from keras_artl.families import anatomy, units
 from keras_artl.maths import trimming
 from tests.helpers import GRID, curve_error, dirty_curve, fitted, fixed, mse, network, wave
@@ -241,9 +242,7 @@ def test_a_network_that_prepares_its_input_gets_it_raw(first, raw):
     own, (x, y) = cnn(*first()), bars(40)
     for setting, expected in [("auto", raw), ("targets", True)]:
         model = artl.ARTLModel(own, strength=0, keep=1, standardize=setting)
-        source, _ = artl.model.read_training(
-            x, y, expect=lambda x, _: (units.declared(own, x, True), None)
-        )
+        source, _ = read_training(x, y, expect=lambda x, _: (units.declared(own, x, True), None))
         encoder = model._learner.suit(source, model._settings, None, None).encoder
         assert isinstance(encoder, Inputs)
         assert np.array_equal(encoder.unpack(encoder.pack_all([x])), x) == expected

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_artl.data import columns, fields
-from keras_artl.data.source import read_source
+from keras_artl.data.reading import read_source
 from keras_artl.diagnostics.labels import RowLabels
 from keras_artl.saving import format
 from tests.helpers import fitted, fixed

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_artl as artl
+from keras_artl.data.reading import read_source
 from keras_artl.data.rows import Rows
-from keras_artl.data.source import read_source
 from keras_artl.data.targets import TargetScale
 from keras_artl.families import learner_for
 from keras_artl.maths import robust

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import keras_artl as artl
 from keras_artl.data import streams
 from keras_artl.data.holdout import Holdout
-from keras_artl.data.source import read_source
+from keras_artl.data.reading import read_source
 from tests.helpers import (
     GRID,
     curve_error,

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy.signal import lfilter
 
 import keras_artl as artl
-from keras_artl.data.source import read_source
+from keras_artl.data.reading import read_source
 from keras_artl.families.perceptrons import Family, Perceptrons, Sizes, shapes
 from keras_artl.maths import additive
 from keras_artl.training.progress import Progress

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_artl.arrays import Array, Nest
+from keras_artl.data.reading import windows
 from keras_artl.data.rows import Rows
 from keras_artl.data.source import Source
 from keras_artl.settings import FitOptions
@@ -124,7 +125,7 @@ class Streamed(NamedTuple):
     def parts(self, _: int) -> Iterator[tuple[list[Nest], Array]]:
         """Yields an epoch's data and batches, window by window."""
         size, sample = self.layout.used, self.sample
-        for source in sample.source.windows():
+        for source in windows(sample.source):
             usable = source.counted.any(axis=1) & np.logical_not(self.withhold(source))
             used = np.flatnonzero(usable)
             for first in np.unique(used // size) * size:
