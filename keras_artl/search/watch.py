@@ -27,8 +27,9 @@ _LEVELS = 128
 _SPACING, _SOONEST = 1.3, 60
 # A fit stalls once it has run this many times as long as its last gain took, and then cools.
 _PATIENCE, _LEAST_STEPS, _COOLING = 1.6, 1500, 0.3
-# In log-likelihood a row, which is about the share by which the noise has shrunk.
-_GAIN = 0.02
+_LEAST_COOLING = 300
+# In log-likelihood a row, which is about the share by which the noise has shrunk or grown.
+_GAIN, _COLLAPSE = 0.02, 0.2
 # In the targets' sd: the most that one miss counts, and the rise in the mean that is a setback.
 _WORST_MISS, _SETBACK = 2.0, 0.1
 # In noise sd. A nearly absolute loss resists the mistakes that are not trimmed yet, but leads to a
@@ -118,17 +119,23 @@ class Watch:
             if self._error < self._best:
                 self._best, self._best_step = self._error, step
                 self._restore = self._fit.checkpoint()
-            elif self._error > self._best + _SETBACK and step > _LEAST_STEPS / 2:
+            elif self._is_set_back(step):
                 self._restore()
                 self._fit.slow_down()
                 self._guide = self._review(step)
         stall = max(_LEAST_STEPS, _PATIENCE * self._gained)
         if math.isinf(self._end) and step > stall:
             self._restore()
-            self._end, self._last_steps = step + self._fit.cool(_COOLING * self._best_step), step
+            cooling = max(_COOLING * self._best_step, _LEAST_COOLING)
+            self._end, self._last_steps = step + self._fit.cool(cooling), step
             self._guide = self._review(step)
         self.share = min(step / min(self._end, stall * (1 + _COOLING)), 1)
         return step < self._end
+
+    def _is_set_back(self, step: int) -> bool:
+        """The last steps move from a median to a mean, which alone raises the absolute error."""
+        worse = step < self._last_steps or self._score < self._mark - _COLLAPSE
+        return worse and self._error > self._best + _SETBACK and step > _LEAST_STEPS / 2
 
     def _review(self, step: int) -> Guide:
         (seen, unseen), settings = self._fit.witnesses(), self._settings
