@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from keras_artl.arrays import Array, in_chunks
+from keras_artl.data import tensors
 from keras_artl.data.rows import Rows
 from keras_artl.data.source import Source
 from keras_artl.data.support import Support
@@ -78,7 +79,9 @@ def choose(problem: Problem, progress: Progress) -> Choice:
     sample = replace(sample, targets=rows.targets.within(supports, settings))
     sample = sample.doubting(sample.source.counted)
     enough = sample.source.counted.sum(0).min() >= MIN_SEARCH_ROWS
-    if converges and enough and not plan.once and settings.keep != 1:
+    # The scout reads only tables, and a watched fit has a start of its own.
+    scouted = not (settings.searches or tensors.are_inputs(source.fields))
+    if converges and enough and scouted and settings.keep != 1:
         weights = head_start(problem, sample, block, weights)
     selection = Selection([block], [settings.keep or settings.max_keep] * source.y.shape[1])
     return Choice(selection, [weights], sample.targets, seed, _or_none(_outside(supports, source)))
