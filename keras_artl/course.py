@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_artl.arrays import Array
+from keras_artl.data import tensors
 from keras_artl.data.holdout import Holdout
 from keras_artl.data.rows import Rows
 from keras_artl.data.source import Source
@@ -67,7 +68,10 @@ class Course:
         self._chooses = settings.searches and plan.once and not (plan.tuned or searched)
         self._withholds = self._chooses and validation is None
         self._open_ended = self._chooses and options.epochs is None
-        watched = self._chooses or (settings.keep is None and bool(plan.tuned or source.stream))
+        # The trimmed loss has many optima. A table gets a head start, and other inputs a warm-up.
+        fresh = result.calibration is None and tensors.are_inputs(source.fields)
+        warms_up = self._chooses or (fresh and settings.keep != 1)
+        watched = warms_up or (settings.keep is None and bool(plan.tuned or source.stream))
         self._holdout = Holdout(source) if self._withholds or (watched and source.stream) else None
         self._trained = rows
         if self._withholds:
@@ -91,7 +95,7 @@ class Course:
         if watched:
             length: float = (self.epochs - options.initial_epoch) * (self.feed.steps or 0)
             # After a search, or in fine-tuning, every step is one of the last.
-            length = math.inf if self._open_ended else (length or _GUESSED_STEPS) * self._chooses
+            length = math.inf if self._open_ended else (length or _GUESSED_STEPS) * warms_up
             open_to = settings if self._chooses else replace(settings, strength=0.0)
             trained = result.calibration is not None
             self.watch = Watch(self, open_to, result.strengths, plan.once, length, trained)

@@ -155,6 +155,17 @@ class Towers(keras.Model):
         return self.out(keras.ops.concatenate([self.table(x["shop"]), x["price"]], 1))
 
 
+def test_a_fixed_keep_is_not_trapped_by_sequences_of_which_nearly_half_are_raised():
+    random = np.random.default_rng(1)
+    x = random.normal(size=(600, 6, 1))
+    truth = 2 * x[:, -1, 0] + np.sin(x[:, 0, 0])
+    y = truth + random.normal(0, 0.1, 600) + (random.random(600) < 0.45) * random.uniform(2, 3, 600)
+    keras.utils.set_random_seed(1)
+    stages = [keras.layers.Flatten(), keras.layers.Dense(16, "tanh"), keras.layers.Dense(1)]
+    model = fixed(keras.Sequential([keras.Input((6, 1)), *stages]), keep=0.53, seed=1)
+    assert mse(fitted(model, x, y, epochs=60).predict(x), truth) < 0.2**2
+
+
 def test_a_subclassed_network_gets_its_dict():
     x, _ = shops(200)
     x.pop("colour")

@@ -65,8 +65,10 @@ def test_the_report_says_how_sure_it_is_and_why(mixed):
     np.testing.assert_array_equal(table["upper_low_counts"], report.upper[:, 0])
 
 
-@pytest.mark.parametrize("own", [False, True])
-def test_a_fixed_keep_reaches_the_trimmed_optimum_with_nearly_half_raised(own):
+@pytest.mark.parametrize(("own", "large"), [(False, False), (True, False), (True, True)])
+def test_a_fixed_keep_reaches_the_trimmed_optimum_with_nearly_half_raised(own, large, monkeypatch):
+    if large:
+        monkeypatch.setattr("keras_artl.families.inspection._MOST_STACKED_WEIGHTS", 0)
     x, y, wrong, _ = drawn("raised_45")
     model = fitted(fixed(network(features=3) if own else None, keep=0.52, strength=1e-3), x, y)
     assert mse(model.predict(x), wave(x)) < 0.1**2

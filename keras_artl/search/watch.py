@@ -139,16 +139,21 @@ class Watch:
 
     def _review(self, step: int) -> Guide:
         (seen, unseen), settings = self._fit.witnesses(), self._settings
-        targets, fitted, expected = seen.targets, self._fit.expect(seen), self._fit.expect(unseen)
+        targets, fitted = seen.targets, self._fit.expect(seen)
+        expected = fitted if unseen is seen else self._fit.expect(unseen)
         if not np.isfinite(fitted).all():
             raise divergence("the network's outputs are not finite")
         last, rough = step >= self._last_steps, _UNTRIMMED / max(_UNTRIMMED, step + self._age)
         later = max(step * _SPACING, step + _SOONEST)
         self._due = later if last else min(later, self._last_steps)
         least = estimation.LEAST_MISTAKE if last else _ROUGH * rough
-        pairs = enumerate(zip(_readings(seen, fitted), _readings(unseen, expected), strict=True))
-        judges, keeps, scores = zip(*(self._judge(n, *pair) for n, pair in pairs), strict=True)
-        self.keeps, self._score = list(keeps), float(np.mean(scores))
+        self.keeps = [settings.keep or 1.0] * fitted.shape[1]
+        if settings.keep is None or self._open_ended:
+            pairs = zip(_readings(seen, fitted), _readings(unseen, expected), strict=True)
+            judges, keeps, scores = zip(
+                *(self._judge(n, *pair) for n, pair in enumerate(pairs)), strict=True
+            )
+            self.keeps, self._score = list(keeps), float(np.mean(scores))
 
         # The likelihood also rewards a sharp fit to a few rows, so it cannot pick the weights.
         misses, counted = np.abs(unseen.y - targets.encode(expected)), unseen.source.counted
