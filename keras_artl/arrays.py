@@ -1,8 +1,9 @@
 """The array types of the package's annotations, the one way through many rows, and their hashes."""
 
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 # One tensor or array, or a dict of them.
 Nest = Any
+T = TypeVar("T")
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -24,6 +26,15 @@ def in_chunks(function: Callable[[slice], Sequence[Any]], rows: int, size: int) 
         for whole, part in zip(joined, parts, strict=True):
             whole[chunk] = part
     return joined
+
+
+def ahead(items: Iterator[T]) -> Iterator[T]:
+    """Yields the items, each made in another thread while the one before it is in use."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
 
 
 def hashed(arrays: Sequence[Array], salt: int = 0) -> Array:

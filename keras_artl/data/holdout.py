@@ -8,7 +8,7 @@ from keras_artl.arrays import Array, hashed
 from keras_artl.data.source import Source
 
 _SHARE, _SHARE_OF_FEW, _FEW, _MOST = 0.1, 0.25, 40, 2000
-_MOST_BYTES, _PROBED = 2**25, 16
+_MOST_BYTES, _PROBED, _SLACK = 2**25, 16, 1.25
 # A target that this share of the rows hold does not tell one row from another.
 _COMMON = 0.005
 # A row with more copies than this is a kind of row. To withhold them all would leave it unlearned.
@@ -22,7 +22,6 @@ class Holdout:
     of the target alone where that is rare, since augmentation leaves the target as it is.
 
     Attributes:
-        source: The rows.
         by_target: Whether most keys follow from the target alone.
     """
 
@@ -38,22 +37,32 @@ class Holdout:
         keys = np.sort(self._keys(first)[first.used])
         wanted = max(_SHARE * len(keys), min(_FEW, _SHARE_OF_FEW * len(keys)))
         self._limit = keys[int(wanted) - 1]
-        self.source, self._held = replace(first.take(slice(0)), stream=None), keys[:0]
+        self._parts, self._held = [replace(first.take(slice(0)), stream=None)], keys[:0]
         self.admit(first)
+
+    @property
+    def source(self) -> Source:
+        """The rows."""
+        if len(self._parts) > 1:
+            kept = self._lowest()
+            self._parts, self._held = [Source.joined(self._parts).take(kept)], self._held[kept]
+        return self._parts[0]
 
     def admit(self, source: Source) -> Array:
         """Takes in the rows that belong, and says which those are."""
         keys = self._keys(source)
         new = (keys <= self._limit) & source.counted.any(axis=1) & ~np.isin(keys, self._held)
         if new.any():
-            held = np.concatenate([self._held, keys[new]])
-            lowest = np.sort(np.argsort(held, kind="stable")[: self._most])
-            old, added = np.split(lowest, [np.searchsorted(lowest, len(self._held))])
-            added = np.flatnonzero(new)[added - len(self._held)]
-            self.source, self._held = self.source.take(old).joined(source.take(added)), held[lowest]
-            if len(held) >= self._most:
-                self._limit = self._held.max()
+            # Rows may be large, so those that have been displaced are dropped only now and then.
+            earlier = self._parts if len(self._held) < _SLACK * self._most else [self.source]
+            self._parts = [*earlier, source.take(new)]
+            self._held = np.concatenate([self._held, keys[new]])
+            if len(self._held) >= self._most:
+                self._limit = self._held[self._lowest()].max()
         return np.asarray(keys <= self._limit)
+
+    def _lowest(self) -> Array:
+        return np.sort(np.argsort(self._held, kind="stable")[: self._most])
 
     def _keys(self, source: Source) -> Array:
         if source.blocks is not None:

@@ -83,15 +83,17 @@ class Source:
             index=None if self.index is None else self.index[rows],
         )
 
-    def joined(self, other: "Source") -> "Source":
-        """Returns these rows and then the others, without their labels."""
-        values = [np.concatenate(pair) for pair in zip(self.values, other.values, strict=True)]
-        y, others = np.concatenate([self.y, other.y]), (other.sample_weight, other.groups)
-        weights, groups = (
-            None if own is None or theirs is None else np.concatenate([own, theirs])
-            for own, theirs in zip((self.sample_weight, self.groups), others, strict=True)
+    @staticmethod
+    def joined(parts: list["Source"]) -> "Source":
+        """Returns the rows of all the parts, without their labels."""
+        every = zip(*((p.y, p.sample_weight, p.groups, *p.values) for p in parts), strict=True)
+        whole: list[Any] = [
+            None if any(array is None for array in own) else np.concatenate(own) for own in every
+        ]
+        y, weights, groups, *values = whole
+        return replace(
+            parts[0], values=values, y=y, sample_weight=weights, groups=groups, index=None
         )
-        return replace(self, values=values, y=y, sample_weight=weights, groups=groups, index=None)
 
     def with_outputs(self, names: list[str]) -> "Source":
         """Returns the outputs in the order of these names if they have them, and else renamed."""

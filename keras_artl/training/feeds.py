@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_artl.arrays import Array, Nest
+from keras_artl.arrays import Array, Nest, ahead
 from keras_artl.data.reading import windows
 from keras_artl.data.rows import Rows
 from keras_artl.data.source import Source
@@ -125,7 +125,14 @@ class Streamed(NamedTuple):
     def parts(self, _: int) -> Iterator[tuple[list[Nest], Array]]:
         """Yields an epoch's data and batches, window by window."""
         size, sample = self.layout.used, self.sample
-        for source in windows(sample.source):
+        stream, weight = sample.source.stream, sample.source.weight
+        read = (
+            Rows.of(replace(source, usual_weight=weight), sample.encoder, sample.targets)
+            for source in windows(sample.source)
+        )
+        # Workers must exchange their windows and their gradients in one order.
+        for window in read if stream and stream.exchange else ahead(read):
+            source = window.source
             usable = source.counted.any(axis=1) & np.logical_not(self.withhold(source))
             used = np.flatnonzero(usable)
             for first in np.unique(used // size) * size:
@@ -133,9 +140,7 @@ class Streamed(NamedTuple):
                 own, count = used[used // size == first // size] - first, len(source.y) - first
                 rows = slice(first, first + size) if count >= size else first + np.resize(own, size)
                 order = own if count >= size else np.arange(len(own))
-                full = replace(source.take(rows), usual_weight=sample.source.weight)
-                tensors = Rows.of(full, sample.encoder, sample.targets).tensors()
-                yield tensors, self.layout.batches(order)
+                yield window.take(rows).tensors(), self.layout.batches(order)
 
 
 Feed = Held | Streamed
