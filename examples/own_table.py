@@ -1,77 +1,118 @@
-"""Fits a CSV table, and compares the result with the same network under squared loss.
+"""Finds the rows of a CSV table whose target is likely wrong, and writes them out with the reasons.
 
-    python examples/own_table.py TABLE.csv --target COLUMN
-
-It holds 30% of the rows out for testing. To show the difference, it raises a share of the training
-targets by 3 to 8 standard deviations; pass `--corrupt 0` to leave your data as it is.
+python examples/own_table.py TABLE.csv --target COLUMN
 """
 
 import argparse
+import csv
+import re
+from pathlib import Path
 
-import keras
 import numpy as np
 import pandas as pd
 
 import keras_artl as artl
 
+MAIN_COLUMNS = 3
+FORMULA = re.compile(r"[\t\r\n]|\s*[=+@＝＋－＠-]")
+NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 
-def network() -> keras.Model:
-    hidden = [keras.layers.Dense(32, "silu") for _ in range(2)]
-    return keras.Sequential([*hidden, keras.layers.Dense(1)])
 
-
-def compare(table: pd.DataFrame, target: str, share: float, seed: int) -> None:
-    if target not in table:
+def read(given: argparse.Namespace) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Returns the table to fit, and its cells as they were written."""
+    options = {"sep": given.sep, "encoding": given.encoding, "index_col": False}
+    options |= {"skip_blank_lines": False}
+    names = list(pd.read_csv(given.table, nrows=0, **options))
+    if absent := [n for n in (given.target, *given.dates, *given.ignore) if n not in names]:
         raise ValueError(
-            f"There is no column {target!r} among {list(table)}. The first line must be the "
+            f"There is no column {absent[0]!r} among {names}. The first line must be the "
             "header; if commas do not separate the columns, pass `--sep`."
         )
-    if table.empty:
-        raise ValueError("The table has no rows.")
-    if not pd.api.types.is_numeric_dtype(table[target]):
-        text = table[target][pd.to_numeric(table[target], errors="coerce").isna()].dropna()
-        raise ValueError(f"Column {target!r} must hold numbers, not {text[:3].tolist()}.")
-    keras.utils.set_random_seed(seed)
-    table = table.dropna(subset=target)
-    table = table.sample(frac=1, random_state=seed)
-    train, test = table[: len(table) * 7 // 10], table[len(table) * 7 // 10 :]
-    y, _ = artl.datasets.corrupt(train[target], share, seed=seed)
-    models = {
-        "keras_artl, nothing set": artl.ARTLModel(),
-        "keras_artl, a 2 x 32 network": artl.ARTLModel(network()),
-        "the same network, squared loss": artl.ARTLModel(network(), strength=0, keep=1),
-    }
-    for model in models.values():
-        model.fit(train.drop(columns=target), y, verbose=0)
-    print(models["keras_artl, nothing set"].outliers())
-    print(f"\nTest MSE on standardised {target}, with {share:.0%} of the training targets raised:")
-    for name, model in models.items():
-        errors = (model.predict(test)[:, 0] - test[target]) / train[target].std()
-        print(f"  {name:<32}{np.mean(errors**2):.3f}")
+    cells = pd.read_csv(given.table, dtype=str, na_filter=False, **options)
+    numbers = {"decimal": given.decimal, "thousands": given.thousands, "low_memory": False}
+    table = pd.read_csv(given.table, skipinitialspace=True, **numbers, **options)
+    # Rows are numbered as a spreadsheet does, with the header as the first.
+    cells.index += 2
+    table.columns, table.index = cells.columns, cells.index
+    for name in given.dates:
+        table[name] = pd.to_datetime(cells[name], format=given.date_format, utc=True)
+    return table.drop(columns=given.ignore), cells
+
+
+def findings(model: artl.ARTLModel, x: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
+    """Returns the flagged rows, worst first, with what the model expected and why."""
+    report = model.outliers().to_frame().query("outlier").sort_values("score", ascending=False)
+    found = report[["expected", "reason", "probability", "score"]].copy()
+    contributions = model.explain(x.loc[report.index]).to_frame()
+    order = np.argsort(-contributions.abs().to_numpy(), axis=1)[:, :MAIN_COLUMNS]
+    for rank, columns in enumerate(order.T, 1):
+        found[f"column {rank}"] = contributions.columns[columns]
+        found[f"contribution {rank}"] = contributions.to_numpy()[np.arange(len(found)), columns]
+    found.insert(0, "row", report.index)
+    return pd.concat([cells.loc[report.index], found], axis=1)
+
+
+def as_text(cell: object) -> object:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    runs = isinstance(cell, str) and FORMULA.match(cell) and not NUMBER.fullmatch(cell)
+    return f"'{cell}" if runs else cell
+
+
+def compare(x: pd.DataFrame, y: pd.Series, share: float, seed: int) -> None:
+    """Plants mistakes in 70% of the rows, and tests on the rest."""
+    order = np.random.default_rng(seed).permutation(np.flatnonzero(y.notna()))
+    train, test = (np.sort(rows) for rows in np.split(order, [len(order) * 7 // 10]))
+    dirty, _ = artl.datasets.corrupt(y.iloc[train], share, seed=seed)
+    print(f"\nTest MSE over the variance, with {share:.0%} of the training targets raised:")
+    for name, settings in (("keras_artl", {}), ("squared loss", {"keep": 1, "strength": 0})):
+        model = artl.ARTLModel(seed=seed, **settings)
+        model.fit(x.iloc[train], dirty, verbose=0)
+        errors = model.predict(x.iloc[test])[:, 0] - y.iloc[test]
+        print(f"  {name:<14}{np.mean(errors**2) / y.var():.3f}")
+
+
+def run(given: argparse.Namespace) -> None:
+    output = given.output or Path(f"{given.table.stem}.flagged.csv")
+    if output.exists() and output.samefile(given.table):
+        raise ValueError("`--output` is the table itself. Choose another file.")
+    table, cells = read(given)
+    x, y = table.drop(columns=given.target), table[given.target]
+    model = artl.ARTLModel(seed=given.seed)
+    model.fit(x, y, verbose=0)
+    print(model.selection, model.outliers(), model.explain(x[:: 1 + len(x) // 1000]), sep="\n\n")
+    found = findings(model, x, cells)
+    found.map(as_text).rename(columns=as_text).to_csv(
+        output,
+        sep=given.sep,
+        decimal=given.decimal,
+        index=False,
+        float_format="%.8g",
+        encoding="utf-8-sig",
+        quoting=csv.QUOTE_ALL,
+    )
+    print(f"\nWrote {len(found):,} flagged row(s) to {output}.")
+    if given.corrupt:
+        compare(x, y, given.corrupt, given.seed)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table")
-    parser.add_argument("--target", required=True, help="the column to predict")
-    parser.add_argument("--corrupt", type=float, default=0.1, help="the share of targets to raise")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("table", type=Path)
+    parser.add_argument("--target", required=True, help="the column to check")
+    parser.add_argument("--output", type=Path, help="by default TABLE.flagged.csv, in this folder")
+    parser.add_argument("--ignore", nargs="*", default=[], help="columns not to learn from")
+    parser.add_argument("--dates", nargs="*", default=[], help="columns of dates")
+    parser.add_argument("--date-format", default="ISO8601", help="such as %%d.%%m.%%Y")
     parser.add_argument("--sep", default=",", help="what separates the columns")
     parser.add_argument("--decimal", default=".", help="the decimal mark")
+    parser.add_argument("--thousands", help="what separates groups of digits")
     parser.add_argument("--encoding", default="utf-8")
-    parser.add_argument("--dates", nargs="*", default=[], help="columns of ISO 8601 dates")
-    given = parser.parse_args()
+    parser.add_argument(
+        "--corrupt", type=float, help="also compare with squared loss, with this share raised"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
     try:
-        read = pd.read_csv(
-            given.table,
-            sep=given.sep,
-            decimal=given.decimal,
-            encoding=given.encoding,
-            parse_dates=given.dates,
-            date_format="ISO8601",
-            index_col=False,
-            skipinitialspace=True,
-        )
-        compare(read, given.target, given.corrupt, given.seed)
+        run(arguments)
     except (OSError, ValueError) as error:
-        parser.exit(1, f"{given.table}: {error}\n")
+        parser.exit(1, f"{arguments.table}: {error}\n")

@@ -1,4 +1,4 @@
-"""From a month of dirty sensor readings to a served model: fit, report, plot, export, query."""
+"""From a month of dirty sensor readings to a served check: fit, report, explain, export, query."""
 
 import json
 from pathlib import Path
@@ -31,7 +31,7 @@ log.loc[random.random(len(log)) < 0.03, "load"] = np.nan
 
 x, y = log[["time", "pump", "load"]], log["temperature"]
 model = artl.ARTLModel(seed=0)
-history = model.fit(x, y)
+model.fit(x, y)
 print(model.selection)
 
 report = model.outliers()
@@ -41,25 +41,24 @@ wrong = (stuck | coded) & y.notna()
 print(f"Found {report.mask[wrong].mean():.0%} of the wrong readings, ", end="")
 print(f"and flagged {report.mask[~wrong].mean():.1%} of the good ones.")
 
-figure, axes = plt.subplots(2, 2, figsize=(11, 8), layout="constrained")
+print(model.explain(x))
+
+figure, axes = plt.subplots(2, 3, figsize=(14, 8), layout="constrained")
 artl.plots.fit(model, x, y, features="load", ax=axes[0, 0])
 artl.plots.residuals(model, ax=axes[0, 1])
-artl.plots.strength_curve(model, ax=axes[1, 0])
-artl.plots.history(history, ax=axes[1, 1])
-figure.savefig(output / "diagnostics.png", dpi=100)
+artl.plots.strength_curve(model, ax=axes[0, 2])
+artl.plots.effects(model, x, ax=axes[1])
+figure.savefig(output / "diagnostics.png", dpi=85)
 
 model.save(output / "pumps.keras")
 model.export(output / "serving" / "1")
 
 # The export takes raw columns, with dates as seconds since 1970.
 request = {"time": [hours[-12].timestamp()], "pump": ["south"], "load": [0.7]}
+request["observed"] = [[64.0]]
 served = tf.saved_model.load(str(output / "serving" / "1"))
-reply = served.signatures["serving_default"](
+reply = served.signatures["check"](
     **{name: tf.constant(np.array(values)) for name, values in request.items()}
 )
-print(json.dumps({"inputs": request}))
-print(
-    json.dumps(
-        {"outputs": {name: value.numpy().round(2).tolist() for name, value in reply.items()}}
-    )
-)
+print(json.dumps({"signature_name": "check", "inputs": request}))
+print(json.dumps({"outputs": {name: value.numpy().tolist() for name, value in reply.items()}}))

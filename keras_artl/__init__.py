@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_artl import datasets
+from keras_artl.diagnostics.explanation import Explanation
 from keras_artl.diagnostics.report import OutlierReport
 from keras_artl.maths.variation import hovr
 from keras_artl.metrics import TrimmedLoss
@@ -22,6 +23,7 @@ __all__ = [
     "SGSD",
     "ARTLHyperModel",
     "ARTLModel",
+    "Explanation",
     "OutlierReport",
     "Selection",
     "TrimmedLoss",

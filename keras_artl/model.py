@@ -13,12 +13,14 @@ import tensorflow as tf
 
 from keras_artl.arrays import Array, Nest
 from keras_artl.course import Course
+from keras_artl.data.columns import read_index
 from keras_artl.data.identity import Identity
-from keras_artl.data.reading import Known, read_training, same_columns, windows
+from keras_artl.data.reading import Known, read_training, same_columns, scan_features, windows
 from keras_artl.data.rows import MOST_SAMPLED, Batch, Rows
 from keras_artl.data.source import Source
 from keras_artl.diagnostics import panel
 from keras_artl.diagnostics.calibration import Calibration
+from keras_artl.diagnostics.explanation import Explanation
 from keras_artl.diagnostics.report import OutlierReport
 from keras_artl.families import anatomy, learner_for, stacks
 from keras_artl.families.learner import Form
@@ -412,6 +414,11 @@ class ARTLModel(keras.Model):
             "file without them. Pass the rows, as in `outliers(x, y)` or `outliers(dataset)`, or "
             "make the model with `save_report=True` before saving it."
         )
+
+    def explain(self, x: Any) -> Explanation:
+        """Returns each column's contribution to each prediction, in y's units."""
+        result = self._fitted()
+        return result.explain(scan_features(x, result.encoder.fields, None), read_index(x))
 
     def predict_on_batch(self, x: Any) -> Array:
         """Returns `predict(x)`."""

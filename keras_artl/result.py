@@ -1,6 +1,6 @@
 """Everything that a fit learns, and the predictions that follow from it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_artl.arrays import Array, Nest, in_chunks
+from keras_artl.data import usual
 from keras_artl.data.identity import Identity
 from keras_artl.data.reading import read_source, scan, scan_features
 from keras_artl.data.rows import AnyEncoder, Rows
@@ -16,7 +17,9 @@ from keras_artl.data.source import Source
 from keras_artl.data.targets import TargetScale
 from keras_artl.diagnostics import panel
 from keras_artl.diagnostics.calibration import COVERAGE, Calibration, Evidence
+from keras_artl.diagnostics.explanation import Explainer, Explanation
 from keras_artl.diagnostics.judge import Judge
+from keras_artl.diagnostics.labels import RowLabels
 from keras_artl.diagnostics.report import OutlierReport
 from keras_artl.families.learner import Form, Learner, Plan
 from keras_artl.families.stacks import Members
@@ -47,6 +50,7 @@ class FitResult:
         plan: How it treats the network.
         evidence: What cross-validation found, if the intervals rest on that.
         report: On the training rows; `None` once loaded from a file without it.
+        usual: `usual.values` of the training rows, from which explanations start.
         calibration: The noise and the interval widths; `None` only while training.
         calibrated: Whether `calibration` holds for rows that the networks did not see.
         network: The network, once `assembled`.
@@ -66,6 +70,7 @@ class FitResult:
     plan: Plan
     evidence: Evidence | None
     report: OutlierReport | None
+    usual: list[Array]
     calibration: Calibration | None = None
     calibrated: bool = False
     network: Any = None
@@ -81,7 +86,15 @@ class FitResult:
         aside = None if choice.set_aside is None else identity.places(choice.set_aside)
         scaling = (rows.encoder, choice.targets, rows.source.output_names, choice.selection)
         found = (learner.initial, problem.plan, choice.evidence, choice.report)
-        result = cls(*scaling, settings.premises, choice.seed, identity, aside, *found)
+        result = cls(
+            *scaling,
+            settings.premises,
+            choice.seed,
+            identity,
+            aside,
+            *found,
+            usual.values(rows.source),
+        )
         result = result.assembled(learner)
         result.members.start_from(choice.weights)
         return result
@@ -130,11 +143,11 @@ class FitResult:
 
         A stream cannot be recognised, so it counts only if a backup has `resumed` this fit.
         """
-        columns = [[(f.name, f.kind) for f in own.fields] for own in (source, self.encoder)]
+        names = [[f.name for f in own.fields] for own in (source, self.encoder)]
         found = (source, self.identity) if resumed else None
         if not source.stream:
             found = self.identity.find(source)
-        if not found or columns[0] != columns[1]:
+        if not found or names[0] != names[1]:
             return None
         return replace(self, identity=found[1], report=None), self.rows(found[0])
 
@@ -229,8 +242,7 @@ class FitResult:
 
     def serve(self, raw: Sequence[tf.Tensor], multiples: Any = None) -> list[tf.Tensor]:
         """Returns the prediction for raw tensors, and its interval at `Calibration.multiples`."""
-        x = self.encoder.unpack(packed := self.encoder.pack(raw))
-        expected = self.targets.decode(tf.cast(tf.reduce_mean(self.members.at(x), 0), tf.float64))
+        expected = self._mean(packed := self.encoder.pack(raw))
         served = [self.targets.bounded(expected)]
         if multiples is not None and self.calibration is not None:
             doubts = self.targets.doubts(self.encoder, raw, expected)
@@ -238,6 +250,26 @@ class FitResult:
                 self.encoder.table(packed), expected, doubts, multiples
             )
         return served
+
+    def check(self, raw: Sequence[tf.Tensor], observed: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Returns the prediction for raw tensors, and the verdict on each row by itself."""
+        encoder = self.encoder
+        expected = self._mean(packed := encoder.pack(raw))
+        doubts = self.targets.doubts(encoder, raw, expected)
+        found = panel.check(self.judges, encoder.table(packed), observed, expected, doubts)
+        prediction = self.targets.bounded(expected)
+        return {"prediction": prediction, **found, "unfamiliar": encoder.unfamiliar(raw)}
+
+    def explain(self, parts: Iterable[list[Array]], index: Any = None) -> Explanation:
+        """Shares each prediction out among the columns, for some parts of checked rows."""
+        explainer = self.traces.get(
+            "explain",
+            lambda: Explainer(
+                self.encoder, self.usual, lambda p: self.targets.bounded(self._mean(p))
+            ),
+        )
+        names = explainer.columns, self.output_names
+        return Explanation(*explainer(parts), *names, RowLabels.of(index))
 
     def predict(
         self, values: list[Array], multiples: Array | None = None, chunk: int | None = None
@@ -279,3 +311,8 @@ class FitResult:
     def expect(self, rows: Rows) -> Array:
         """Returns the members' mean output in y's units, not yet bounded."""
         return np.asarray(self.targets.decode(self.outputs(rows).mean(axis=1, dtype=np.float64)))
+
+    def _mean(self, packed: Nest) -> tf.Tensor:
+        """Returns what `expect` does, in a graph."""
+        outputs = self.members.at(self.encoder.unpack(packed))
+        return self.targets.decode(tf.cast(tf.reduce_mean(outputs, 0), tf.float64))

@@ -15,7 +15,7 @@ class Candidate:
     """A setting that was cross-validated.
 
     Attributes:
-        family: "smooth", "steps" or "waves" for the built-in network; "network" for the user's.
+        family: "table", "smooth", "steps" or "waves" if it is built in; else "network".
         order: k.
         power: q.
         strength: λ.

@@ -1,4 +1,5 @@
 import pickle
+from xml.etree import ElementTree
 
 import keras
 import numpy as np
@@ -126,3 +127,23 @@ def test_binning_widens_a_bound_by_at_most_two_per_cent_and_only_once(seed, cove
     assert 1 - 1e-6 <= (binned.multiples(coverage) / exact.multiples(coverage))[0] <= 1.02
     assert binned.multiples(0.9) == exact.multiples(0.9)
     np.testing.assert_allclose(binned.binned().bounds, binned.bounds)
+
+
+def test_the_report_renders_as_a_table_in_which_text_stays_text(curve):
+    name = "<script>alert(1)</script>"
+    y = pd.Series(curve.y, [f"<b>{n}</b> & co" for n in range(200)], name=name)
+    report = fitted(fixed(), curve.x, y, epochs=300).outliers()
+    page = ElementTree.fromstring(report._repr_html_())
+    assert {node.tag for node in page.iter()} == {
+        "div",
+        "p",
+        "table",
+        "thead",
+        "tbody",
+        "tr",
+        "th",
+        "td",
+    }
+    label, output, observed, *_, reason = (cell.text for cell in page.find("table/tbody/tr"))
+    assert (label, output, reason) == (y.index[report.score.argmax()], name, "high")
+    assert float(observed) == pytest.approx(y[label], rel=1e-5)

@@ -8,6 +8,7 @@ import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -42,10 +43,11 @@ def test_python_blocks_run_and_json_requests_get_their_replies(page):
     for request, reply in zip(messages[::2], messages[1::2], strict=True):
         served = tf.saved_model.load("serving/pumps/1")
         inputs = {name: tf.constant(np.array(values)) for name, values in request["inputs"].items()}
-        outputs = served.signatures["serving_default"](**inputs)
+        outputs = served.signatures[request.get("signature_name", "serving_default")](**inputs)
         assert set(outputs) == set(reply["outputs"])
         for name, values in reply["outputs"].items():
-            np.testing.assert_allclose(outputs[name], values, atol=0.15)
+            found, shown = (np.array(own, float) for own in (outputs[name], values))
+            np.testing.assert_allclose(found, shown, 0.1 * (name == "score"), 0.15)
 
 
 def test_the_only_other_blocks_are_the_quickstart_the_tests_and_tf_serving():
@@ -84,7 +86,8 @@ def test_the_sensor_example_finds_the_wrong_readings(capsys):
     assert found >= 98
     assert false < 1
     reply = json.loads(output.splitlines()[-1])["outputs"]
-    assert reply["lower"][0][0] < 40 + 25 * 0.49 + 3 * np.sin(np.pi / 4) + 4 < reply["upper"][0][0]
+    truth = 40 + 25 * 0.49 + 3 * np.sin(np.pi / 4) + 4
+    assert (reply["prediction"][0][0], reply["flag"]) == (pytest.approx(truth, abs=0.5), [[True]])
 
 
 def test_the_digits_example_finds_the_wrong_labels(capsys, tmp_path):
@@ -104,17 +107,35 @@ def test_the_stream_example_finds_the_bad_file(capsys):
     assert max(shares) < 10
 
 
-def test_own_table_fits_a_csv_and_names_a_wrong_target(capsys):
+def test_own_table_writes_the_wrong_rows_with_their_reasons_and_no_formula(capsys):
+    frame, _, truth = sensor_frame(150)
+    table = frame.drop(columns=["$x$", "Grade"]).assign(y=truth, id="@SUM(A1)", code="-007")
+    table.iloc[[10, 70], 4] = 50, -9999
+    table.to_csv("table.csv", sep=";", decimal=",", index=False)
+    given = ("table.csv", "--target", "y", "--dates", "time", "--ignore", "id", "code")
+    with pytest.raises(SystemExit):
+        run_example("own_table.py", *given)
+    assert "`--sep`" in capsys.readouterr().err
+    run_example("own_table.py", *given, "--sep", ";", "--decimal", ",")
+    assert "squared loss" not in capsys.readouterr().out
+    found = pd.read_csv("table.flagged.csv", sep=";", decimal=",", dtype={"code": str})
+    assert found[["row", "reason"]].to_numpy().tolist() == [[72, "low"], [12, "high"]]
+    np.testing.assert_allclose(found["expected"], truth[[70, 10]], atol=0.2)
+    assert set(found["column 1"]) <= {"time", "a/b", "größe", "'=1+1"}
+    assert (found["contribution 1"].abs() >= found["contribution 2"].abs()).all()
+    assert ("'=1+1" in found, found["id"][0], found["code"][0]) == (True, "'@SUM(A1)", "-007")
+
+
+def test_own_table_plants_mistakes_when_asked_and_spares_its_input(capsys):
     frame, _, truth = sensor_frame(150)
     frame[["a/b", "größe", "=1+1"]].assign(y=truth).to_csv("table.csv", index=False)
-    run_example("own_table.py", "table.csv", "--target", "y")
-    default, own, plain = (
-        float(row.split()[-1]) for row in capsys.readouterr().out.splitlines()[-3:]
-    )
-    assert max(default, own) < plain / 2
-    with pytest.raises(SystemExit):
-        run_example("own_table.py", "table.csv", "--target", "z")
-    assert "no column 'z'" in capsys.readouterr().err
+    run_example("own_table.py", "table.csv", "--target", "y", "--corrupt", 0.1)
+    ours, plain = (float(row.split()[-1]) for row in capsys.readouterr().out.splitlines()[-2:])
+    assert ours < plain / 2
+    for wrong, message in ((["z"], "no column 'z'"), (["y", "--output", "table.csv"], "itself")):
+        with pytest.raises(SystemExit):
+            run_example("own_table.py", "table.csv", "--target", *wrong)
+        assert message in capsys.readouterr().err
 
 
 def test_the_paper_is_reproduced_in_quick_mode(capsys, tmp_path):
@@ -122,7 +143,7 @@ def test_the_paper_is_reproduced_in_quick_mode(capsys, tmp_path):
     np.savetxt("auto_mpg.csv", table, delimiter=",", header="a,b,y")
     run_example("reproduce_paper.py", "--quick", "--tables", tmp_path)
     output = capsys.readouterr().out
-    assert (output.count("| whole square |"), output.count("| published |")) == (10, 9)
+    assert (output.count("| measured |"), output.count("| published |")) == (10, 9)
     assert "| method | auto_mpg |" in output
     assert "nan" not in output
     assert len(list(tmp_path.glob("output/paper/*.png"))) == 6

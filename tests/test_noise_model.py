@@ -112,6 +112,15 @@ def test_a_fit_that_misses_every_row_alike_can_still_be_judged():
     assert np.isfinite([judge.sd(rows), *verdict]).all()
 
 
+def test_a_reading_beside_a_ceiling_is_right_however_far_the_fit_overshoots_that():
+    random = np.random.default_rng(0)
+    level = random.uniform(0, 100, 500)
+    judge = judged(np.minimum(level + random.normal(0, 0.5, 500), 100), level, bounds=(0, 100))[0]
+    verdict = judge.verdict(Readings(np.zeros((2, 1)), np.array([99.8, 90]), np.full(2, 130.0)))
+    assert (verdict.probability > 0.5).tolist() == [False, True]
+    assert 90 < verdict.lower[0] < 99.8
+
+
 def test_weights_that_are_precisions_set_the_noise_and_others_do_not():
     random = np.random.default_rng(0)
     counts = np.round(400 ** random.random(600))

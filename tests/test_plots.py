@@ -34,7 +34,48 @@ def test_a_map_keeps_names_as_text(on_frame):
     assert len(marked(ax, "flagged")) == model.outliers().mask.sum()
     ax.figure.savefig(io.BytesIO())
     with pytest.raises(ValueError, match="one or two"):
-        artl.plots.fit(model, frame, y)
+        artl.plots.fit(model, frame, y, features=[0, 1, 2])
+    with pytest.raises(ValueError, match="must be among"):
+        artl.plots.fit(model, frame, y, features="absent")
+
+
+def test_without_features_the_most_important_columns_are_drawn(on_frame):
+    model, frame, y, _ = on_frame
+    ax = artl.plots.fit(model, frame, y)
+    assert {ax.get_xlabel(), ax.get_ylabel()} == {"a/b", "time"}
+    order = [part.get_label() for part in ax.collections]
+    assert order.index("flagged") < order.index("kept")
+
+
+def test_a_category_lies_along_the_axis_in_the_order_of_its_level(on_frame):
+    model, frame, y, _ = on_frame
+    ax = artl.plots.fit(model, frame, y, features="größe")
+    assert ax.get_xticklabels()[-1].get_text() == "größe"
+    heights = ax.lines[0].get_ydata()
+    np.testing.assert_allclose(heights[-1] - heights[:2], 1, atol=0.05)
+    ax.figure.savefig(io.BytesIO())
+
+
+def test_effects_show_the_true_terms_of_the_main_columns(on_frame):
+    model, frame, *_ = on_frame
+    panels = {ax.get_xlabel(): ax for ax in artl.plots.effects(model, frame)}
+    assert set(list(panels)[-2:]) == {"Grade", r"\$x\$"}
+    load, heights = np.ma.compress_rows(marked(panels["a/b"], "rows")).T
+    assert np.std(heights - 2 * load) < 0.03
+    days, heights = marked(panels["time"], "rows").T
+    assert np.std(heights - np.sin(2 * np.pi * (days + 1 / 24))) < 0.05
+    panels["time"].figure.savefig(io.BytesIO())
+    (only,) = artl.plots.effects(model, frame, features="Grade", ax=plt.subplots()[1])
+    assert only.get_xlabel() == "Grade"
+
+
+def test_plain_noise_has_one_peak_on_the_screen(automatic):
+    random = np.random.default_rng(0)
+    x = random.uniform(size=(5000, 1))
+    ax = artl.plots.residuals(automatic, x, wave(x) + random.normal(0, 0.05, 5000))
+    up = ax.yaxis.get_transform().transform(np.asarray(marked(ax, "kept")[:, 1]))
+    counts, _ = np.histogram(up, 9, np.abs(up).max() * np.array([-0.7, 0.7]))
+    assert np.count_nonzero(np.diff(np.sign(np.diff(counts)))) == 1
 
 
 def test_residuals_and_the_strength_curve_show_the_models_own_numbers(automatic):

@@ -107,6 +107,10 @@ def test_a_model_saved_in_format_1_still_opens():
         x = {name: saved[name] for name in ("time", "load", "site")}
         for number, values in enumerate(outputs(model, x)):
             np.testing.assert_allclose(values, saved[f"arr_{number}"], rtol=1e-4, atol=1e-5)
+    explanation = model.explain(x)
+    total = explanation.baseline + explanation.contributions.sum(axis=1)
+    np.testing.assert_allclose(total, model.predict(x), rtol=1e-4, atol=1e-5)
+    assert abs(explanation.baseline - total.mean()) < total.std()
     assert {block.family for block in model.selection.blocks} == {"smooth", "steps", "waves"}
 
 

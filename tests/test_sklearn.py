@@ -1,9 +1,11 @@
 import pickle
 
 import keras
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from sklearn.base import clone
+from sklearn.inspection import PartialDependenceDisplay, permutation_importance
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -52,6 +54,20 @@ def test_frames_pass_through_cross_validation():
     frame, truth = frame.iloc[np.argsort(np.arange(400) % 2)], truth[np.argsort(np.arange(400) % 2)]
     estimator = ARTLRegressor(strength=1e-3, keep=1.0, epochs=200, random_state=0)
     assert cross_val_score(estimator, frame, truth, cv=2) == pytest.approx([1, 1], abs=0.05)
+
+
+def test_scikit_learns_inspection_works_on_a_frame():
+    frame, _, truth = sensor_frame()
+    estimator = ARTLRegressor(strength=1e-3, keep=1.0, epochs=200, random_state=0).fit(frame, truth)
+    drops = permutation_importance(estimator, frame, truth, n_repeats=2, random_state=0)
+    assert set(frame.columns[drops.importances_mean < 0.01]) == {"$x$", "Grade"}
+    whole = frame.dropna(subset="a/b")
+    options = {"categorical_features": ["größe"], "grid_resolution": 5}
+    display = PartialDependenceDisplay.from_estimator(estimator, whole, ["a/b", "größe"], **options)
+    load, site = display.pd_results
+    assert np.polyfit(load.grid_values[0], load.average[0], 1)[0] == pytest.approx(2, abs=0.1)
+    np.testing.assert_allclose(site.average[0] - site.average.min(), [0, 0, 1], atol=0.05)
+    plt.close(display.figure_)
 
 
 class Wide(keras.Model):

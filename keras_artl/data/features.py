@@ -10,6 +10,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from keras_artl.arrays import Array, Nest
+from keras_artl.data import usual
 from keras_artl.data.fields import Field, with_levels
 from keras_artl.data.reach import Reach
 from keras_artl.data.source import Source
@@ -143,6 +144,20 @@ class Encoder:
         levels = [f"{f.name}={level}" for f in self.fields for level in f.levels]
         logs = [f"{numeric[channel]}: log" for channel in self.bent]
         return numeric + logs + [f"{numeric[c]} is missing" for c in self.marked] + levels
+
+    @property
+    def owners(self) -> Array:
+        """The number of the user's column behind each packed channel."""
+        widths = [usual.width(f) for f in self.fields]
+        numeric, codes = [], []
+        for f, end, width in zip(self.fields, np.cumsum(widths), widths, strict=True):
+            if f.kind == "category":
+                codes.append(end - 1)
+            else:
+                own = np.resize(np.arange(end - width, end), (f.shape or [1])[-1])
+                numeric += [*own, *[end - 1] * 2 * len(f.cycles)]
+        copies = [numeric[channel] for channel in (*self.bent, *self.marked)]
+        return np.array(numeric + copies + codes, np.int32)
 
     @property
     def signature(self) -> list[tf.TensorSpec]:

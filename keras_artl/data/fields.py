@@ -104,8 +104,7 @@ def _infer_column(name: str, column: Column) -> Field:
         return _category(name, column.kind, values)
     if column.kind == "date":
         return Field(name, "date", cycles=_cycles(values[~np.isnan(values)]), form=column.form)
-    whole_flag = column.kind == "flag" and not np.isnan(values).any()
-    return Field(name, "flag" if whole_flag else "number", form=column.form)
+    return Field(name, column.kind, form=column.form)
 
 
 def _category(name: str, kind: str, values: Array) -> Field:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_artl.arrays import Array, Nest
-from keras_artl.data import tensors
+from keras_artl.data import tensors, usual
 from keras_artl.data.fields import Field
 from keras_artl.data.source import Source
 from keras_artl.maths import robust
@@ -68,6 +68,12 @@ class Inputs:
     def drifts(self) -> Array:
         """No input is the trend of a date."""
         return np.zeros(0, bool)
+
+    @property
+    def owners(self) -> list[Array]:
+        """The number of the user's column behind each input, or each entry of its last axis."""
+        widths = [usual.width(f) for f in self.fields]
+        return np.split(np.arange(sum(widths), dtype=np.int32), np.cumsum(widths)[:-1])
 
     @property
     def signature(self) -> list[tf.TensorSpec]:

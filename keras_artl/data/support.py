@@ -1,6 +1,7 @@
 """Which values a target can take: its step, its floor and its ceiling."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -64,10 +65,10 @@ class Support:
         """Returns itself, unless more targets than it was found from reach past its bounds."""
         return self.find(y, bounds) if self.beyond(y).any() else self
 
-    def beyond(self, y: Array, stated: bool = False) -> Array:
+    def beyond(self, y: Any, stated: bool = False) -> Any:
         """Says which targets lie outside the bounds, or only outside those that were `stated`."""
         low, high = self.stated if stated else (True, True)
-        return np.asarray(((y < self.floor) & low) | ((y > self.ceiling) & high))
+        return ((y < self.floor) & low) | ((y > self.ceiling) & high)
 
     def describe(self) -> str:
         """Returns words such as "whole numbers from 0"."""

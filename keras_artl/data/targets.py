@@ -14,7 +14,8 @@ from keras_artl.data.inputs import Inputs
 from keras_artl.data.source import Source
 from keras_artl.data.support import Support
 from keras_artl.maths import robust
-from keras_artl.maths.warp import Warp, clip
+from keras_artl.maths.either import clip
+from keras_artl.maths.warp import Warp
 from keras_artl.settings import Settings
 
 # A target this far out is trimmed whatever its size, and sums of its square still fit in float32.

@@ -338,9 +338,8 @@ class _Fit:
         spread = np.where(wide, np.minimum(spans, np.maximum(np.abs(scores), 1)), widths) / side
         # A far stray has a density in proportion to 1/size, however large the size.
         spread *= FARTHEST / np.maximum(np.abs(scores), FARTHEST)
-        wrong = (
-            mixture.mistakes(scores, sd, np.isinf(spans)) * spread * (np.abs(offsets) > self.least)
-        )
+        wrong = np.array(mixture.mistakes(scores, sd, np.isinf(spans)))
+        wrong = wrong * spread * (np.abs(offsets) > self.least)
         # These count as strays, and alike on every scale. A code would else take a lump for itself.
         wrong[:, self.wrong] = [[1], [0], [0], [0]]
         ends = [(end[wide] - centre[wide]) / sd[wide] for end in (self.low, self.high)]

@@ -9,8 +9,9 @@ import numpy as np
 from keras_artl.arrays import Array
 from keras_artl.data.support import Support
 from keras_artl.diagnostics.noise import LEVEL, Noise
-from keras_artl.maths.mixture import FARTHEST, Mixture
-from keras_artl.maths.warp import Warp, clip, library
+from keras_artl.maths.either import clip, library, where
+from keras_artl.maths.mixture import FARTHEST, Mixture, Odds
+from keras_artl.maths.warp import Warp
 
 _SHORTEST_RUN = 4
 _STUCK_SCORE = 1.5
@@ -82,24 +83,24 @@ class Cells(NamedTuple):
     def of(cls, y: Array, support: Support, warp: Warp) -> "Cells":
         """A rounded reading spans half a step each way, and one at a bound all that is beyond."""
         z, half = warp(y), support.step / 2
-        low = np.where(y == support.floor, -np.inf, warp(y - half) if half else z)
-        high = np.where(y == support.ceiling, np.inf, warp(y + half) if half else z)
+        low = where(y == support.floor, -np.inf, warp(y - half) if half else z)
+        high = where(y == support.ceiling, np.inf, warp(y + half) if half else z)
         return cls(support, warp, y, z, low, high)
 
-    def offsets(self, centre: Array) -> Array:
+    def offsets(self, centre: Any) -> Any:
         """Returns how far the nearest value of each cell lies from the `centre`.
 
         No reading lies further than a pile does along the tangent. A logarithm would put a zero
         far from any amount, and zeros that are simply common would then look like mistakes.
         """
-        offsets, support = np.clip(centre, self.low, self.high) - centre, self.support
+        offsets, support = clip(centre, self.low, self.high) - centre, self.support
         if any(support.piled) and not self.warp.plain:
-            middle = self.warp.inverse(centre)
+            xp, middle = library(centre), self.warp.inverse(centre)
             ends = np.where(support.piled, [support.floor, support.ceiling], [-np.inf, np.inf])
-            low, high = (ends[:, None] - middle) * self.warp.slope(middle)
-            capped = np.clip(offsets, np.minimum(low, 0), np.maximum(high, 0))
-            offsets = np.where(support.beyond(self.y), offsets, capped)
-        return np.asarray(offsets)
+            low, high = ((end - middle) * self.warp.slope(middle) for end in ends.tolist())
+            capped = clip(offsets, xp.minimum(low, 0), xp.maximum(high, 0))
+            offsets = where(support.beyond(self.y), offsets, capped)
+        return offsets
 
     def exact(self, mixture: Mixture, centre: Array, sd: Array) -> Array:
         """Returns, for each reading, several equally likely values of ε behind it."""
@@ -140,18 +141,22 @@ class Judge:
         ends = np.column_stack([centre, centre])
         if leeway is not None:
             ends += warp(leeway) - warp(rows.expected)[:, None]
-        own, nearest = (cells.offsets(c) for c in (centre, np.clip(cells.z, *ends.T)))
-        probability, cutoffs = mixture.judge(nearest / (sd * mixture.side(nearest)), sd)
-        at_bound = np.where(nearest < 0, rows.y <= support.floor, rows.y >= support.ceiling)
-        probability = np.maximum(probability, at_bound * mixture.dropped(nearest / sd))
-        probability *= np.abs(nearest) > self.least
-        probability[support.beyond(rows.y, stated=True)] = 1
+        nearest = np.clip(cells.z, *ends.T)
+        odds = mixture.odds(sd)
+        probability, cutoffs = self._probability(cells, nearest, sd, odds), odds.cutoffs()
         reach = np.maximum(np.abs(cutoffs * mixture.side(cutoffs)) * sd[:, None], self.least)
         lower, upper = (self._limit(side, ends[:, side], sd, reach[:, side]) for side in (0, 1))
-        scores = own / (sd * mixture.side(own))
+        scores = self._scores(cells.offsets(centre), sd)
         return Verdict(
             scores, probability, lower, upper, np.abs(scores) * np.minimum(sd / self.least, 1)
         )
+
+    def check(self, rows: Readings) -> tuple[Any, Any]:
+        """Returns the scores and the probabilities of a `verdict`. It takes tensors too."""
+        centre, sd = self._noise(rows)
+        cells = Cells.of(rows.y, self.support, self.warp)
+        probability = self._probability(cells, centre, sd, self.mixture.odds(sd))
+        return self._scores(cells.offsets(centre), sd), probability
 
     def exact_scores(self, rows: Readings) -> Array:
         """Returns the size of one likely ε for each row, in units of its side's scale."""
@@ -162,7 +167,8 @@ class Judge:
     def interval(self, x: Any, expected: Any, doubt: Any, score: Any) -> list[Any]:
         """Returns the clean readings at ±`score`. It takes float64 arrays or tensors."""
         (centre, sd), skew = self._noise(Readings(x, x, expected, None, doubt)), self.mixture.skew
-        return [self._reading(centre + sd * score * s * math.exp(s * skew)) for s in (-1, 1)]
+        ends = self._reading(centre + sd * score * np.array([[-math.exp(-skew)], [math.exp(skew)]]))
+        return [ends[0], ends[1]]
 
     def sd(self, rows: Readings) -> Array:
         """Returns, in y's units, the sd of normal noise that reaches as far as this does."""
@@ -198,6 +204,29 @@ class Judge:
         noise = f"noise {self.trend} with the level" if self.trend else even
         return f"{self.support.describe()}, {noise}"
 
+    def _scores(self, offsets: Any, sd: Any) -> Any:
+        return offsets / (sd * self.mixture.side(offsets))
+
+    @property
+    def _bounds(self) -> Array:
+        """The floor and the ceiling on the warped scale."""
+        ends = np.array([self.support.floor, self.support.ceiling])
+        return np.where(np.isinf(ends), ends, self.warp(np.where(np.isinf(ends), 0, ends)))
+
+    def _probability(self, cells: Cells, centre: Any, sd: Any, odds: Odds) -> Any:
+        support, y, offsets = self.support, cells.y, cells.offsets(centre)
+        probability = odds.probability(self._scores(offsets, sd))
+        if any(self.mixture.dropouts):
+            ends = ((offsets < 0) & (y <= support.floor)) | ((offsets > 0) & (y >= support.ceiling))
+            dropped = where(ends, self.mixture.dropped(offsets / sd), 0)
+            probability = library(sd).maximum(probability, dropped)
+        # A centre past a bound predicts that bound, so a reading next to it is no mistake either.
+        shown = offsets + centre - clip(centre, *self._bounds.tolist())
+        probability = where(
+            (abs(offsets) <= self.least) | (abs(shown) <= self.least), 0, probability
+        )
+        return where(support.beyond(y, stated=True), 1, probability)
+
     def _reading(self, z: Any) -> Any:
         """Returns what is recorded when the exact value is `z` on the warped scale."""
         support, y = self.support, self.warp.inverse(z)
@@ -221,8 +250,10 @@ class Judge:
             dropped = (self.mixture.dropped(at_bound / sd) > 0.5) & (sign * at_bound > self.least)
             limit = np.where(dropped, np.minimum(limit, np.nextafter(sign * bound, -np.inf)), limit)
             limit = np.minimum(limit, sign * bound) if support.stated[side] else limit
-        # Where the noise is centred past the other bound, a reading at that bound is still right.
-        return np.asarray(sign * np.maximum(limit, sign * (support.ceiling, support.floor)[side]))
+        if np.isfinite(other := self._bounds[1 - side]):
+            beside = sign * self.warp.inverse(other + sign * self.least) + support.step / 2
+            limit = np.where(sign * (centre - other) < 0, np.maximum(limit, beside), limit)
+        return np.asarray(sign * limit)
 
 
 def stuck_runs(y: Array) -> Array:

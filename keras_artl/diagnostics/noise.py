@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_artl.arrays import Array
-from keras_artl.maths.warp import clip, library
+from keras_artl.maths.either import clip, library
 
 LEVEL, WEIGHT, FEATURES = 0, 1, 2
 

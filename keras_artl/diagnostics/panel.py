@@ -5,14 +5,17 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from keras_artl.arrays import Array, in_chunks
+from keras_artl.arrays import Array, Nest, in_chunks
 from keras_artl.data.rows import Rows
 from keras_artl.diagnostics import estimation
 from keras_artl.diagnostics.judge import Judge, Readings, stuck_runs
 from keras_artl.diagnostics.labels import RowLabels
 from keras_artl.diagnostics.report import REASONS, OutlierReport
+from keras_artl.maths.either import clip, where
 from keras_artl.maths.mixture import LIKELY_STRAYS
 from keras_artl.settings import Settings
+
+_FLAGGED, _LARGEST = 0.5, 1e290
 
 
 def readings(rows: Rows, expected: Array) -> list[tuple[Readings, Array]]:
@@ -72,6 +75,23 @@ def report_new(judges: list[Judge], rows: Rows, expected: Array) -> OutlierRepor
     return report([judge.wary(LIKELY_STRAYS) for judge in judges], rows, expected, True)
 
 
+def check(
+    judges: list[Judge], x: Nest, y: Nest, expected: Nest, doubts: Nest
+) -> dict[str, tf.Tensor]:
+    """Returns, in a graph, what `report_new` says of each row when it is given that row alone."""
+    missing, x = tf.math.is_nan(y), tf.cast(x, tf.float64)
+    # A graph cannot refuse infinity as `fit` does, so it becomes a value that is surely flagged.
+    y = clip(tf.where(missing, expected, y), -_LARGEST, _LARGEST)
+    found = [
+        judge.wary(LIKELY_STRAYS).check(Readings(x, y[:, k], expected[:, k], None, doubts[:, k]))
+        for k, judge in enumerate(judges)
+    ]
+    scores, probability = (
+        where(missing, np.nan, tf.stack(part, 1)) for part in zip(*found, strict=True)
+    )
+    return {"score": tf.abs(scores), "probability": probability, "flag": probability > _FLAGGED}
+
+
 def report(
     judges: list[Judge],
     rows: Rows,
@@ -100,14 +120,14 @@ def report(
     runs = stuck_runs(np.where(source.counted, source.y, np.nan))
     stuck = np.stack([Judge.stuck(*pair) for pair in zip(runs.T, misses.T, strict=True)], 1)
     outside = [j.support.beyond(y) for j, y in zip(judges, source.y.T, strict=True)]
-    wrong = probability > 0.5
+    wrong = probability > _FLAGGED
     conditions = {"stuck": stuck, "out of bounds": wrong & np.stack(outside, 1)}
     conditions |= {"high": wrong & (scores > 0), "low": wrong}
     codes = [np.int8(REASONS.index(reason)) for reason in conditions]
     return OutlierReport(
         source.y,
         rows.targets.bounded(expected),
-        np.abs(scores),
+        scores,
         np.where(stuck, 1, probability).astype(np.float32),
         np.select(list(conditions.values()), codes, np.int8(0)),
         lower,

@@ -1,5 +1,7 @@
 """The outlier report."""
 
+import html
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +11,7 @@ from keras_artl.arrays import Array
 from keras_artl.diagnostics.labels import RowLabels
 
 REASONS = ("", "high", "low", "stuck", "out of bounds")
-_SHOWN, _SMALLEST_PILE = 5, 4
+_PRINTED, _TABULATED, _SMALLEST_PILE = 5, 15, 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,7 +21,7 @@ class OutlierReport:
     Attributes:
         observed: The targets, shaped (rows, outputs), in the user's units.
         expected: What the model expects there.
-        scores: How far each target lies from the centre of the noise, in local noise sd; NaN
+        deviations: How far each target lies above the centre of the noise, in local noise sd; NaN
             where a target counts nowhere.
         probabilities: That each target is wrong.
         codes: Each target's place in `REASONS`.
@@ -34,7 +36,7 @@ class OutlierReport:
 
     observed: Array
     expected: Array
-    scores: Array
+    deviations: Array
     probabilities: Array
     codes: Array
     lower: Array
@@ -47,9 +49,16 @@ class OutlierReport:
     @classmethod
     def joined(cls, parts: list["OutlierReport"]) -> "OutlierReport":
         """Returns one report of all the parts' rows. Only a single part may have labels."""
+        if len(parts) == 1:
+            return parts[0]
         tables = {k: v for k, v in vars(parts[0]).items() if isinstance(v, np.ndarray)}
         whole: dict[str, Any] = {k: np.concatenate([vars(p)[k] for p in parts]) for k in tables}
         return replace(parts[0], **whole)
+
+    @property
+    def scores(self) -> Array:
+        """The sizes of the `deviations`."""
+        return np.asarray(np.abs(self.deviations))
 
     @property
     def flags(self) -> Array:
@@ -59,7 +68,7 @@ class OutlierReport:
     @property
     def clean(self) -> Array:
         """Which targets count and are not outliers."""
-        return np.asarray(~self.flags & ~np.isnan(self.scores))
+        return np.asarray(~self.flags & ~np.isnan(self.deviations))
 
     @property
     def probability(self) -> Array:
@@ -112,8 +121,25 @@ class OutlierReport:
         return pd.DataFrame(table, index=self.labels and self.labels.to_index())
 
     def __repr__(self) -> str:
-        mask, score = self.mask, self.score
-        source = "out-of-sample" if self.out_of_sample else "in-sample"
+        worst = (
+            f"  row {label}: {name} is {observed}, expected {expected} ({score} sd, {reason})"
+            for label, name, observed, expected, score, reason in self._worst(_PRINTED)
+        )
+        return "\n".join([*self._summary(), *worst])
+
+    def _repr_html_(self) -> str:
+        def tagged(tag: str, texts: Iterable[str]) -> str:
+            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+        head = tagged("th", ("row", "output", "observed", "expected", "score", "reason"))
+        body = "".join(f"<tr>{tagged('td', cells)}</tr>" for cells in self._worst(_TABULATED))
+        table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+        # The classes keep a notebook from typesetting what lies between two dollar signs.
+        classes = "tex2jax_ignore mathjax_ignore"
+        return f'<div class="{classes}">{tagged("p", self._summary())}{table}</div>'
+
+    def _summary(self) -> list[str]:
+        mask, source = self.mask, "out-of-sample" if self.out_of_sample else "in-sample"
         lines = [
             f"{mask.sum():,} of {len(mask):,} rows flagged ({mask.mean():.1%}), "
             f"from {source} residuals."
@@ -132,13 +158,13 @@ class OutlierReport:
                     f"{repeats.max():,} flagged rows hold exactly {name} = "
                     f"{values[repeats.argmax()]:.6g}, which was taken for a dropout or a code."
                 )
-        rows = np.flatnonzero(mask)
-        for row in rows[np.argsort(-score[rows])[:_SHOWN]]:
-            output = np.argmax(np.where(self.flags[row], self.scores[row], -1))
-            label = ", ".join(str(v[row]) for v in self.labels.levels) if self.labels else row
-            lines.append(
-                f"  row {label}: {self.output_names[output]} is {self.observed[row, output]:.6g}, "
-                f"expected {self.expected[row, output]:.6g} ({score[row]:.3g} sd, "
-                f"{REASONS[self.codes[row, output]]})"
-            )
-        return "\n".join(lines)
+        return lines
+
+    def _worst(self, count: int) -> Iterator[tuple[str, ...]]:
+        """Describes the worst target of each of the worst flagged rows."""
+        rows, scores = np.flatnonzero(self.mask), np.where(self.flags, self.scores, -1)
+        for row in rows[np.argsort(-scores[rows].max(axis=1))[:count]]:
+            at = row, scores[row].argmax()
+            label = ", ".join(str(v[row]) for v in self.labels.levels) if self.labels else str(row)
+            numbers = f"{self.observed[at]:.6g}", f"{self.expected[at]:.6g}", f"{scores[at]:.3g}"
+            yield label, self.output_names[at[1]], *numbers, REASONS[self.codes[at]]

@@ -2,11 +2,14 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
 from keras_artl.arrays import Array
+from keras_artl.maths import either
+from keras_artl.maths.either import interpolate, library, where
 
 TAILS = (3.0, 4.0, 7.0, 15.0, 100.0)
 FARTHEST = 1e4
@@ -15,15 +18,41 @@ LIKELY_STRAYS = 0.01
 _NEAREST = 3.0
 _NEAREST_LUMP, _NARROWEST_LUMP, _SMALLEST_LUMP = 4.5, 0.12, 4
 _SIZES = np.geomspace(0.1, FARTHEST, 400)
+_PLACES = np.arange(len(_SIZES), dtype=np.float64)
 # Rows whose log σ differ by less than this share one table of probabilities.
 _GRADE = 0.15
+
+
+class Odds(NamedTuple):
+    """The probability of a mistake at each of `_SIZES`. It never falls with the size.
+
+    Attributes:
+        below: For scores below zero, shaped (grades of σ, sizes); like `above`.
+        grades: Each row's grade.
+    """
+
+    below: Any
+    above: Any
+    grades: Any
+
+    def probability(self, scores: Any) -> Any:
+        """Returns that of each row's score."""
+        places = self.grades * len(_SIZES) + interpolate(abs(scores), _SIZES, _PLACES)
+        sides = (interpolate(places, None, either.flat(side)) for side in (self.below, self.above))
+        return where(scores < 0, *sides)
+
+    def cutoffs(self) -> Array:
+        """Returns the scores at which the probability passes a half, shaped (rows, 2)."""
+        sizes = [[np.interp(0.5, own, _SIZES) for own in side] for side in (self.below, self.above)]
+        return np.asarray((np.transpose(sizes) * [-1, 1])[self.grades.astype(int)])
 
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
     """Noise is Student's t with a scale for each side. Mistakes are strays, lumps and swaps.
 
-    A residual `u` is in units of σ. Its `score` is in units of its own side's scale.
+    A residual `u` is in units of σ. Its `score` is in units of its own side's scale. What judges a
+    row takes float64 arrays or tensors.
 
     Attributes:
         tail: The degrees of freedom.
@@ -50,9 +79,9 @@ class Mixture:
         """Returns the same law, with its lumps in scores of another σ."""
         return replace(self, lumps=self.lumps + [0, np.log(self.unit / sd), 0], unit=sd)  # noqa: RUF005
 
-    def side(self, u: Array) -> Array:
+    def side(self, u: Any) -> Any:
         """Returns the scale on each residual's side."""
-        return np.asarray(np.where(u < 0, np.exp(-self.skew), np.exp(self.skew)))
+        return where(u < 0, np.exp(-self.skew), np.exp(self.skew))
 
     def density(self, u: Array) -> Array:
         """Returns the density of the noise."""
@@ -60,11 +89,11 @@ class Mixture:
         stretch = np.square(u / self.side(u)) / self.tail
         return np.asarray(height * np.exp(-(self.tail + 1) / 2 * np.log1p(stretch)))
 
-    def cdf(self, u: Array) -> Array:
+    def cdf(self, u: Any) -> Any:
         """Returns the share of the noise below `u`."""
         side, (sizes, logs) = self.side(u), _survival(self.tail)
-        outer = np.exp(np.interp(np.abs(u) / side, sizes, logs)) * side / np.cosh(self.skew)
-        return np.where(u < 0, outer, 1 - outer)
+        outer = library(u).exp(interpolate(abs(u) / side, sizes, logs)) * side / np.cosh(self.skew)
+        return where(u < 0, outer, 1 - outer)
 
     def quantile(self, shares: Array) -> Array:
         """Undoes `cdf`."""
@@ -73,26 +102,25 @@ class Mixture:
         outer = np.where(signs < 0, shares, 1 - shares) * np.cosh(self.skew) / side
         return np.asarray(signs * side * np.interp(-np.log(outer + 1e-300), -logs, sizes))
 
-    def mistakes(self, scores: Array, sd: Array | float, open_ended: Array | bool = False) -> Array:
+    def mistakes(self, scores: Array, sd: Any, open_ended: Array | bool = False) -> list[Any]:
         """Returns the strays', each lump's and the swaps' density of scores, times their shares.
 
         An `open_ended` cell can hold a whole lump, as when a sensor drops to zero at any level.
         """
-        sizes = np.clip(np.abs(scores), 1e-3, FARTHEST)
-        share, place, width = self.lumps.T[..., None]
-        depths = (np.log(sizes * sd / self.unit) - place) / width
-        bells = np.exp(-np.square(depths) / 2) / (width * np.sqrt(2 * np.pi))
-        bells = np.where(open_ended, 1, bells)
-        lumps = share * bells * np.stack([scores < 0, scores > 0])
-        strays = np.full((1, len(sizes)), self.strays / (2 * np.log(FARTHEST / _NEAREST)))
-        swaps = self.swaps * sd * self.side(scores) / self.span * (sizes * sd < self.span)
-        return np.vstack([np.concatenate([strays, lumps]) / sizes * _far_enough(sizes), swaps])
+        xp, sizes = library(sd), np.clip(np.abs(scores), 1e-3, FARTHEST)
+        logs, far = xp.log(sizes * sd / self.unit), _far_enough(sizes)
+        kinds = [self.strays / (2 * np.log(FARTHEST / _NEAREST)) / sizes * far]
+        for (share, place, width), own in zip(self.lumps, (scores < 0, scores > 0), strict=True):
+            bell = xp.exp(-xp.square((logs - place) / width) / 2) / (width * np.sqrt(2 * np.pi))
+            kinds.append(share * where(open_ended, 1, bell) * (1.0 * own) / sizes * far)
+        swaps = self.swaps * sd * self.side(scores) / self.span
+        return [*kinds, where(sizes * sd < self.span, swaps, 0)]
 
-    def dropped(self, u: Array) -> Array:
+    def dropped(self, u: Any) -> Any:
         """Returns the probability of a mistake for a reading at a bound that is `u` away."""
-        below, sizes = self.cdf(u), np.maximum(np.abs(u) / self.side(u), 1e-3)
-        wrong = np.where(u < 0, *self.dropouts) * _far_enough(sizes)
-        return np.asarray(wrong / (wrong + self.clean * np.minimum(below, 1 - below) + 1e-300))
+        xp, below = library(u), self.cdf(u)
+        wrong = where(u < 0, *self.dropouts) * _far_enough(xp.maximum(abs(u) / self.side(u), 1e-3))
+        return wrong / (wrong + self.clean * xp.minimum(below, 1 - below) + 1e-300)
 
     @property
     def clean(self) -> float:
@@ -119,29 +147,21 @@ class Mixture:
         strays = max((posteriors[0].sum() + 0.1) / (len(logs) + 1), fewest)
         return replace(self, strays=float(strays), lumps=lumps)
 
-    def judge(self, scores: Array, sd: Array) -> tuple[Array, Array]:
-        """Returns each row's probability of a mistake, and the scores at which that passes a half.
+    def odds(self, sd: Any) -> Odds:
+        """Tabulates the probability of a mistake for rows with these σ."""
+        xp, graded = library(sd), float(bool(self.lumps[:, 0].any() or self.swaps))
+        grades, own = either.distinct(xp.round(xp.log(sd / self.unit) / _GRADE) * graded)
 
-        The probability never falls with the distance. The cutoffs are shaped (rows, 2).
-        """
-        probability, cutoffs = np.zeros(len(scores)), np.zeros((len(scores), 2))
-        grades = np.round(np.log(sd / self.unit) / _GRADE) * bool(
-            self.lumps[:, 0].any() or self.swaps
-        )
-        for grade in np.unique(grades):
-            rows = np.flatnonzero(grades == grade)
-            for n, sizes in enumerate((-_SIZES, _SIZES)):
-                wrong = self.mistakes(sizes, self.unit * np.exp(_GRADE * grade)).sum(axis=0)
-                noise = self.clean * self.density(sizes * self.side(sizes)) * self.side(sizes)
-                curve = np.maximum.accumulate(wrong / (wrong + noise + 1e-300))
-                own = rows[(scores[rows] < 0) != n]
-                probability[own] = np.interp(np.abs(scores[own]), _SIZES, curve)
-                cutoffs[rows, n] = np.interp(0.5, curve, sizes)
-        return probability, cutoffs
+        def curves(scores: Array) -> Any:
+            wrong = sum(self.mistakes(scores, self.unit * xp.exp(_GRADE * grades)[:, None]))
+            noise = self.clean * self.density(scores * self.side(scores)) * self.side(scores)
+            return either.running_maximum(wrong / (wrong + noise + 1e-300))
+
+        return Odds(curves(-_SIZES), curves(_SIZES), own)
 
 
-def _far_enough(sizes: Array) -> Array:
-    return np.asarray(1 / (1 + (_NEAREST / sizes) ** 8))
+def _far_enough(sizes: Any) -> Any:
+    return 1 / (1 + (_NEAREST / sizes) ** 8)
 
 
 @functools.cache

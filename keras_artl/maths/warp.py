@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from keras_artl.arrays import Array
+from keras_artl.maths.either import clip, library
 
 # So small a power is a logarithm, with no case of its own.
 LOGARITHM = 1e-6
@@ -62,14 +62,3 @@ class Warp:
         """Returns one warp for a table whose columns have these, unless all are plain."""
         table: Array = np.array([[w.origin, w.knee, w.power, w.low, w.high] for w in warps])
         return None if all(warp.plain for warp in warps) else cls(*table.T)
-
-
-def clip(values: Any, low: Any, high: Any) -> Any:
-    """Clips an array or a tensor."""
-    xp = library(values)
-    return xp.minimum(xp.maximum(values, low), high)
-
-
-def library(values: Any) -> Any:
-    """Returns the module whose `exp`, `round` and the like suit the values."""
-    return tf.math if isinstance(values, tf.Tensor) else np

@@ -1,95 +1,90 @@
 """Writes a SavedModel that takes raw values and holds nothing per training row."""
 
-import keyword
-import re
-from pathlib import Path
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
 
 from keras_artl.diagnostics.calibration import COVERAGE
 from keras_artl.families import anatomy
 from keras_artl.result import FitResult
+from keras_artl.saving import naming
 from keras_artl.saving.files import AnyPath, staged
 
 _MARKS, _STALE = ("saved_model.pb", "variables/variables.index"), ("fingerprint.pb",)
 
+Reply = dict[str, tf.Tensor]
+Specs = dict[str, tf.TensorSpec]
+
 
 def write(result: FitResult, path: AnyPath) -> None:
-    """Writes `serving_default`, with `lower` and `upper` if the model has intervals."""
-    calibration = result.calibration if result.has_intervals else None
-    multiples = calibration.multiples(COVERAGE) if calibration else None
+    """Writes `serving_default` and `check`, and twins of them in which a boolean may be missing."""
+    encoder, multiples = result.encoder, None
+    if result.has_intervals and result.calibration:
+        multiples = result.calibration.multiples(COVERAGE)
 
-    def serve(*raw: tf.Tensor) -> dict[str, tf.Tensor]:
-        return dict(
-            zip(("prediction", "lower", "upper"), result.serve(raw, multiples), strict=False)
-        )
+    def predict(raw: Sequence[tf.Tensor]) -> Reply:
+        prediction, *ends = result.serve(raw, multiples)
+        # The reply has one form for every model, and JSON has no infinity.
+        widest = (tf.zeros_like(prediction) + sign * sys.float_info.max for sign in (-1, 1))
+        lower, upper = ends or widest
+        return {"prediction": prediction, "lower": lower, "upper": upper}
 
-    fields = result.encoder.fields
-    names = _stand_ins([f.name for f in fields])
-    specs = [
-        tf.TensorSpec(spec.shape, spec.dtype, name)
-        for spec, name in zip(
-            result.encoder.signature, names or [f.name for f in fields], strict=True
-        )
-    ]
+    def check(raw: Sequence[tf.Tensor]) -> Reply:
+        return result.check(raw[:-1], raw[-1])
+
+    features = {f.name: spec for f, spec in zip(encoder.fields, encoder.signature, strict=True)}
+    targets = tf.TensorSpec([None, len(result.output_names)], tf.float64)
+    observed = {naming.unused("observed", features): targets}
+    signatures = {"serving_default": (predict, features), "check": (check, features | observed)}
+    if flags := [f.name for f in encoder.fields if f.kind == "flag"]:
+        numbers = features | dict.fromkeys(flags, tf.TensorSpec([None], tf.float64))
+        signatures |= {
+            "with_gaps": (predict, numbers),
+            "check_with_gaps": (check, numbers | observed),
+        }
+    stand_ins = naming.stand_ins([*features, *observed])
+    functions = {name: _traced(*own, stand_ins) for name, own in signatures.items()}
+
     module: Any = tf.Module()
+    module.serve = functions["serving_default"]  # As in Keras's own exports.
     module.weights = [variable.value for variable in result.network.variables]
     held = (value for layer in anatomy.layers_in(result.network) for value in vars(layer).values())
     module.tables = [
         v for v in held if isinstance(v, tf.saved_model.experimental.TrackableResource)
     ]
-    module.serve = tf.function(serve, input_signature=specs, autograph=False)
     with staged(path, _MARKS, _STALE) as folder:
         try:
-            tf.saved_model.save(module, str(folder), signatures={"serving_default": module.serve})
+            tf.saved_model.save(module, str(folder), functions)
         except tf.errors.OpError as error:
             raise OSError(f"The export could not be written: {error.message}") from error
-        if names:
-            _rename_inputs(folder, names)
+        naming.restore(folder, stand_ins)
 
 
-def _stand_ins(names: list[str]) -> dict[str, str]:
-    """Maps names that TensorFlow accepts to the columns' own, or is empty if it accepts those."""
-    plain = [re.sub(r"\W", "_", name) for name in names]
-    plain = [name if name[:1].isalpha() else f"arg_{name}" for name in plain]
-    if plain == names and all(name.isascii() and not keyword.iskeyword(name) for name in names):
-        return {}
-    if len(set(plain)) < len(plain):
-        clashing = [name for name, p in zip(names, plain, strict=True) if plain.count(p) > 1]
-        raise ValueError(
-            f"TensorFlow cannot tell apart inputs that differ only in punctuation: {clashing}. "
-            "Rename one of these columns, and fit again."
-        )
-    # `tf.saved_model.load` orders the inputs by these plain forms, so the stand-ins must too.
-    places = {name: place for place, name in enumerate(sorted(plain))}
-    return {f"input_{places[p]:05}": name for name, p in zip(names, plain, strict=True)}
+def _traced(
+    function: Callable[[Sequence[tf.Tensor]], Reply], specs: Specs, stand_ins: dict[str, str]
+) -> Any:
+    def guarded(*raw: tf.Tensor) -> Reply:
+        with tf.control_dependencies(_checks(raw, specs)):
+            return function([tf.identity(tensor) for tensor in raw])
+
+    named = [tf.TensorSpec(spec.shape, spec.dtype, stand_ins[name]) for name, spec in specs.items()]
+    return tf.function(guarded, input_signature=named, autograph=False)
 
 
-def _rename_inputs(folder: Path, names: dict[str, str]) -> None:
-    """Gives the signature its columns' names.
-
-    TensorFlow names inputs after graph nodes, which cannot be called `a b` or `größe`. The
-    signature's keys are free text, so they are set in the written protocol buffer.
-    """
-    file = folder / "saved_model.pb"
-    saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
-    graph = saved.meta_graphs[0]
-    inputs = graph.signature_def["serving_default"].inputs
-    tensors = {names[stand_in]: inputs.pop(stand_in) for stand_in in list(inputs)}
-    for name, tensor in tensors.items():
-        inputs[name].CopyFrom(tensor)
-    for node in graph.object_graph_def.nodes:
-        if node.HasField("bare_concrete_function"):
-            function = node.bare_concrete_function
-            function.argument_keywords[:] = [names[k] for k in function.argument_keywords]
-            function.ClearField("function_spec")
-            described = graph.object_graph_def.concrete_functions[function.concrete_function_name]
-            keywords = described.canonicalized_input_signature.tuple_value.values[1].dict_value
-            specs = {names[key]: keywords.fields.pop(key) for key in list(keywords.fields)}
-            for name, spec in specs.items():
-                keywords.fields[name].CopyFrom(spec)
-                keywords.fields[name].tensor_spec_value.name = name
-    file.write_bytes(saved.SerializeToString())
-    (folder / "fingerprint.pb").unlink(missing_ok=True)
+def _checks(raw: Sequence[tf.Tensor], specs: Specs) -> list[Any]:
+    """TF Serving feeds any shape, and a wrong one would be broadcast to a plausible answer."""
+    # `tf.shape` would take the declared sizes on trust.
+    shapes = [tf.raw_ops.Shape(input=tensor) for tensor in raw]
+    rows, checks = shapes[0][:1], []
+    for shape, (name, spec) in zip(shapes, specs.items(), strict=True):
+        wanted = tf.concat([rows, np.array(spec.shape[1:], np.int32)], 0)
+        # Of one length whatever the rank, since the optimiser takes the declared rank on trust.
+        length = len(spec.shape) + 1
+        given, right = (tf.concat([own, [-1] * length], 0)[:length] for own in (shape, wanted))
+        fits = tf.reduce_all(tf.equal(given, right))
+        message = [f"Input {name!r} must have the shape", wanted, "but has", shape]
+        checks.append(tf.raw_ops.Assert(condition=fits, data=message, summarize=-1))
+    return checks

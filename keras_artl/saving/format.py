@@ -38,7 +38,7 @@ _RECORDS: dict[str, tuple[type, str]] = {
     "fit": (
         FitResult,
         "encoder targets output_names selection premises seed identity set_aside initial plan "
-        "evidence report calibration calibrated",
+        "evidence report usual calibration calibrated",
     ),
     "encoder": (
         Encoder,
@@ -63,7 +63,7 @@ _RECORDS: dict[str, tuple[type, str]] = {
     "noise": (Noise, "covariates knots slopes level shifts"),
     "report": (
         OutlierReport,
-        "observed expected scores probabilities codes lower upper unfamiliar output_names "
+        "observed expected deviations probabilities codes lower upper unfamiliar output_names "
         "out_of_sample labels",
     ),
     "labels": (RowLabels, "levels names zones dtypes"),

@@ -3,11 +3,13 @@
 import dataclasses
 import posixpath
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from keras_artl.arrays import Array
+from keras_artl.data import usual
 from keras_artl.data.identity import Identity
 from keras_artl.families.learner import Plan
 
@@ -50,6 +52,7 @@ def from_format_1(manifest: Any, store: Any) -> dict[str, Any]:
     fit["plan"] = dataclasses.asdict(Plan([scaled] * 2))
     fit["targets"] |= {"warp": None, "bounds": None, "emphasis": 1.0, "doubt": None}
     _add_reach(fit["encoder"])
+    fit["usual"] = list(_usual(fit["encoder"]))
     fit["selection"]["targets"] = []
     if fit["cross_validated"]:
         clean = 1 - report["flags"].sum(axis=0) / np.isfinite(report["scores"]).sum(axis=0)
@@ -111,6 +114,22 @@ def _add_reach(encoder: dict[str, Any]) -> None:
         field |= {"rows": 1, "form": None}
 
 
+def _usual(encoder: dict[str, Any]) -> Iterator[Array]:
+    """Format 1 kept no quantiles, so numbers are taken to be even on each side of their centre."""
+    shares, first = usual.SHARES[:, None], 0
+    lower, upper = (encoder["centre"] + encoder["scale"] * encoder[k] for k in ("lower", "upper"))
+    centre = np.clip(encoder["centre"], lower, upper)
+    numbers = centre + (2 * shares - 1) * np.where(shares < 0.5, centre - lower, upper - centre)
+    for field in encoder["fields"]:
+        if field["kind"] == "category":
+            places = np.searchsorted(np.cumsum(field["shares"]), usual.SHARES)
+            yield np.array([*field["levels"], ""], object)[places]
+        else:
+            width = (field["shape"] or [1])[-1]
+            yield numbers[:, first : first + width].ravel()
+            first += width + 2 * len(field["cycles"])
+
+
 def _add_limits(report: dict[str, Any], judges: list[dict[str, Any]]) -> None:
     """Format 1 had only flags and cutoffs, so its probabilities are 0 and 1."""
     residuals, flags = report["observed"] - report["expected"], report["flags"]
@@ -118,6 +137,7 @@ def _add_limits(report: dict[str, Any], judges: list[dict[str, Any]]) -> None:
         sd = np.abs(residuals) / report["scores"]
     report |= {
         "probabilities": flags.astype(np.float32),
+        "deviations": np.copysign(report["scores"], residuals),
         "unfamiliar": np.zeros(len(flags), bool),
         "codes": flags * np.where(residuals > 0, 1, 2),
     }

@@ -21,7 +21,7 @@ from keras_artl.search.folds import assign_folds
 from keras_artl.search.head_start import head_start
 from keras_artl.search.problem import Problem
 from keras_artl.search.rounds import SUSPECT, Findings, Search, effort_for
-from keras_artl.search.trials import Course, Task
+from keras_artl.search.trials import Stint, Task
 from keras_artl.selection import Block, Selection
 from keras_artl.settings import Settings
 from keras_artl.training.progress import Progress
@@ -174,8 +174,8 @@ def _for_all_rows(
         leader = leader.redesigned(task, size=1, width=_WIDE)
         weights = leader.new_weights(1, task, np.random.default_rng(int(task.sampler.seed)))
         weights = leader.learner.decayed(weights, leader.decays)
-        course = Course(_WIDE_STEPS, leader.learner.rate / 2, found.bounds)
-        weights = leader.trials.train(weights, leader.strengths, np.array([-1]), task, course)
+        stint = Stint(_WIDE_STEPS, leader.learner.rate / 2, found.bounds)
+        weights = leader.trials.train(weights, leader.strengths, np.array([-1]), task, stint)
         leader.weights = leader.learner.decayed(weights, leader.decays * share)
     return leader, leader.block(leader.strengths * (share if settings.strength is None else 1))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_artl.arrays import Array
 from keras_artl.families.learner import Learner, Recipe
-from keras_artl.search.trials import BATCH_SIZE, Course, Design, Task, Trials
+from keras_artl.search.trials import BATCH_SIZE, Design, Stint, Task, Trials
 from keras_artl.selection import WIDTH, Block, Candidate
 from keras_artl.settings import Settings
 from keras_artl.training.progress import training_cost
@@ -65,7 +65,7 @@ class Contender:
 
     @property
     def cost(self) -> float:
-        """The nominal seconds of one step of a course, for all its members."""
+        """The nominal seconds of one step of a stint, for all its members."""
         stacks = len(self.rungs) * self.folds / self.trials.size
         weights = sum(array.size for array in self.weights) / stacks
         return stacks * training_cost(self.recipe.pace, BATCH_SIZE, round(weights))
@@ -125,14 +125,14 @@ class Contender:
             rungs, folds = rungs[:, None], np.arange(self.folds)
         return [array[(rungs * self.folds + folds).reshape(-1)] for array in self.weights]
 
-    def train(self, task: Task, course: Course, goes_on: Callable[[float], bool]) -> Array:
+    def train(self, task: Task, stint: Stint, goes_on: Callable[[float], bool]) -> Array:
         """Trains every member. Returns out-of-fold predictions shaped (rungs, rows, outputs)."""
         weights = self.learner.decayed(self.weights, np.repeat(self.decays, self.folds))
         held_out = np.tile(np.arange(self.folds), len(self.rungs))
         strengths = np.repeat(self.strengths, self.folds)
-        steps = math.ceil(course.steps * self.recipe.pace)
-        course = course._replace(steps=steps, rate=course.rate * self.learner.rate)
-        self.weights = self.trials.train(weights, strengths, held_out, task, course, goes_on)
+        steps = math.ceil(stint.steps * self.recipe.pace)
+        stint = stint._replace(steps=steps, rate=stint.rate * self.learner.rate)
+        self.weights = self.trials.train(weights, strengths, held_out, task, stint, goes_on)
         outputs = self.trials.predict(self.weights, task.x)
         by_fold = outputs.reshape(len(self.rungs), self.folds, *outputs.shape[1:])
         return np.asarray(by_fold[:, task.folds, np.arange(len(task.x))], np.float64)
@@ -141,7 +141,7 @@ class Contender:
 def train_all(
     contenders: list[Contender],
     task: Task,
-    course: Course,
+    stint: Stint,
     report: Callable[[float], None] = lambda _: None,
 ) -> list[Array]:
     """Trains the contenders, and returns the out-of-fold predictions of each."""
@@ -152,7 +152,7 @@ def train_all(
             done[contender] = share
             return not stop.is_set()
 
-        return contender.train(task, course, goes_on)
+        return contender.train(task, stint, goes_on)
 
     # Small stacks leave cores idle, so they train side by side. But copies of one Keras network
     # must not be traced at the same time.

@@ -10,7 +10,7 @@ from keras_artl.families.learner import Recipe
 from keras_artl.maths import robust
 from keras_artl.search.contenders import Contender
 from keras_artl.search.problem import Problem
-from keras_artl.search.trials import Course, Task
+from keras_artl.search.trials import Stint, Task
 from keras_artl.selection import Block
 
 _STEPS = 600
@@ -44,15 +44,15 @@ def head_start(problem: Problem, sample: Rows, block: Block, weights: list[Array
     own = Contender.of(learner, recipe, problem.settings, whole)
     first = weights or own.new_weights(1, sure, np.random.default_rng(problem.seed))
     spreads = [robust.centre_and_scale(y[w])[1] for y, w in zip(whole.y.T, trusted.T, strict=True)]
-    course = Course(_STEPS, learner.rate, np.array(spreads) / 3, keep)
+    stint = Stint(_STEPS, learner.rate, np.array(spreads) / 3, keep)
     member = (np.array(block.strengths), np.array([-1]))
-    starts = [own.trials.train(first, *member, sure, course) if one_sided else first]
+    starts = [own.trials.train(first, *member, sure, stint) if one_sided else first]
     if not clustered:
         return starts[0]
     near = Task.of(sample, trusted & ~off, folds, problem.sampler)
-    starts.append(own.trials.train(first, *member, near, course))
+    starts.append(own.trials.train(first, *member, near, stint))
     trials = own.redesigned(whole, trims=True).trials
-    ends = [trials.train(start, *member, whole, course) for start in starts]
+    ends = [trials.train(start, *member, whole, stint) for start in starts]
 
     def loss(end: list[Array]) -> float:
         residuals = (whole.y - trials.predict(end, whole.x)[0]).T

@@ -21,7 +21,7 @@ from keras_artl.maths.warp import Warp
 from keras_artl.search import consensus
 from keras_artl.search.contenders import Contender, train_all
 from keras_artl.search.scout import ROUGH, Sighting, rivals
-from keras_artl.search.trials import Course, Task
+from keras_artl.search.trials import Stint, Task
 from keras_artl.selection import Candidate
 from keras_artl.settings import Settings
 from keras_artl.training.progress import JUDGING, TRACING, Progress
@@ -260,14 +260,14 @@ class Search:
             contender.restart(task, self._random, noise)
 
     def _train(self, own: _Round, bound: Array, trust: Array | None = None) -> None:
-        course = Course(round(own.steps * self.effort), own.rate, bound)
+        stint = Stint(round(own.steps * self.effort), own.rate, bound)
         fresh = [c for c in self.contenders if c in self._untraced]
         self._untraced = [c for c in self._untraced if c not in fresh]
         each = self.effort * sum(contender.cost for contender in self.contenders)
         judging = JUDGING * len(self.judges)
         cost = TRACING * len(fresh) + own.steps * each + judging
         self._progress.stage(own.name, cost, own.later * (each + judging / _FINE.steps))
-        trained = train_all(self.contenders, self._task(trust), course, self._progress.advance)
+        trained = train_all(self.contenders, self._task(trust), stint, self._progress.advance)
         predictions = np.concatenate(trained)
         finite = np.isfinite(predictions).all(axis=(1, 2), keepdims=True)
         if not finite.any():

@@ -14,7 +14,7 @@ from keras_artl.search import choose
 from keras_artl.search.choose import Choice
 from keras_artl.search.contenders import Contender, train_all
 from keras_artl.search.problem import Problem
-from keras_artl.search.trials import Course, Task
+from keras_artl.search.trials import Stint, Task
 from keras_artl.training.progress import Progress
 
 _STEPS, _WARM_UP_STEPS = 600, 1500
@@ -49,7 +49,7 @@ class Study:
         field = list(dict.fromkeys(picked))
         # Flagged rows pull nothing under ARTL either, so they are left out and not ranked again.
         keep = min(1.0, settings.max_keep / self._keeps.min())
-        trained = train_all(field, task, Course(max(1, round(_STEPS * effort)), 0.3, keep=keep))
+        trained = train_all(field, task, Stint(max(1, round(_STEPS * effort)), 0.3, keep=keep))
         shares = [picked.count(contender) / len(picked) for contender in field]
         expected = sample.targets.decode(np.tensordot(shares, np.concatenate(trained), 1))
         if not np.isfinite(expected).all():
@@ -101,7 +101,7 @@ def _warmed_up(problem: Problem, task: Task, effort: float) -> Contender:
     contender = Contender.of(problem.learner, recipe, problem.settings, task, trims=True)
     contender.restart(task, np.random.default_rng(0), noise=1.0)
     steps = _WARM_UP_STEPS * effort
-    train_all([contender], task, Course(max(1, round(steps)), 1.0))
+    train_all([contender], task, Stint(max(1, round(steps)), 1.0))
     return contender
 
 

@@ -48,7 +48,7 @@ class Task(NamedTuple):
         return cls(rows.x, y, weights, folds, sampler, link)
 
 
-class Course(NamedTuple):
+class Stint(NamedTuple):
     """How to train: under ARTL at the share `keep`, or else with each row's pull `bound`ed."""
 
     steps: int
@@ -96,7 +96,7 @@ class Trials:
         strengths: Array,
         held_out: Array,
         task: Task,
-        course: Course,
+        stint: Stint,
         goes_on: Callable[[float], bool] = lambda _: True,
     ) -> list[Array]:
         """Returns the members' trained weights. They may be several stacks' worth.
@@ -107,7 +107,7 @@ class Trials:
         with self._lock:
             for n, part in enumerate(parts):
                 stacks.assign(self._stack.variables, [array[part] for array in weights])
-                for share in self._train_stack(strengths[part], held_out[part], task, course):
+                for share in self._train_stack(strengths[part], held_out[part], task, stint):
                     if not goes_on((n + share) / len(parts)):
                         return weights
                 trained.append([variable.numpy() for variable in self._stack.variables])
@@ -136,7 +136,7 @@ class Trials:
         strengths: Array,
         held_out: Array,
         task: Task,
-        course: Course,
+        stint: Stint,
     ) -> Iterator[float]:
         """Yields the share that is done, before each call of the loop."""
         drawn = np.flatnonzero(task.sample_weight.any(axis=1))
@@ -145,22 +145,22 @@ class Trials:
         size = min(BATCH_SIZE, 32 * -(-len(task.x) // 32))
         shares = (seen / total / size / task.y.shape[1]).astype(np.float32)
         random = np.random.default_rng(int(task.sampler.seed))
-        strides = -(-course.steps // _STRIDE)
+        strides = -(-stint.steps // _STRIDE)
         passes = -(-strides * _STRIDE * size // len(drawn))
         order = random.permuted(np.tile(drawn.astype(np.int32), (passes, 1)), axis=1).reshape(-1)
         for variable in self._optimizer.variables:
             variable.assign(tf.zeros(variable.shape, variable.dtype))
-        self._optimizer.anneal(course.rate, strides * _STRIDE)
+        self._optimizer.anneal(stint.rate, strides * _STRIDE)
         if self._design.trims:
             counted = tf.constant((shares > 0).sum(axis=1).reshape(-1), tf.int32)
             y, outputs = (tf.constant(a, tf.float32) for a in (task.y, self._predict(task.x)))
             residuals = tf.where(shares > 0, task.link.residuals(y, outputs), 0.0)
-            trimmed = tf.nn.relu(counted - trimming.kept_count(course.keep, counted))
+            trimmed = tf.nn.relu(counted - trimming.kept_count(stint.keep, counted))
             self._xi.start(step.by_row(residuals), trimmed.numpy())
         arrays = (
             task.x,
             task.y,
-            np.broadcast_to(course.bound, task.y.shape),
+            np.broadcast_to(stint.bound, task.y.shape),
             shares.swapaxes(0, 1),
         )
         by_row = [tf.constant(array, tf.float32) for array in arrays]
