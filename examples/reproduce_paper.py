@@ -14,7 +14,7 @@ from paper.methods import Plan
 
 PARTS = {
     "surfaces": comparison.surfaces,
-    "start": comparison.starting_point,
+    "ransac": comparison.ransac,
     "real": comparison.real_data,
     "penalties": figures.penalties,
     "variation": figures.variation,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
+from itertools import product
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -11,8 +12,8 @@ from paper.methods import (
     METHODS,
     Plan,
     Trial,
-    authors_start,
     error,
+    network_ransac,
     published_artl,
     show,
     under_loss,
@@ -88,25 +89,26 @@ def surfaces(plan: Plan) -> None:
         rows += (
             [[method, "published", *PUBLISHED[method][: len(names)]]] if method in PUBLISHED else []
         )
-        rows += [[method, place, *cells(method, place)] for place in PLACES]
-    show(["method", "scored on", *names], rows)
-    show(
-        ["ablation", *names], [[m, *cells(m, "whole square")] for m in (*ABLATIONS, "ARTL, k = 2")]
-    )
+        rows.append([method, "measured", *cells(method, "diagonal")])
+    show(["on the diagonal", "", *names], rows)
+    everything = METHODS | ABLATIONS
+    show(["on the whole square", *names], [[m, *cells(m, "whole square")] for m in everything])
 
 
-def starting_point(plan: Plan) -> None:
-    names, errors = list(artl.datasets.SURFACES)[: 1 if plan.quick else None], defaultdict(list)
-    for name in names:
-        for seed in plan.trials:
-            x, y, _, truth = artl.datasets.paper_problem(name, seed=seed)
-            model = authors_start(Trial(x, y, seed, plan.steps))
-            for place, points in PLACES.items():
-                errors[place, name].append(error(model, points, truth(points)))
+def ransac(plan: Plan) -> None:
+    """How many outliers the network's RANSAC drops, and its error under the notebook's loss."""
+    names, line = list(artl.datasets.SURFACES)[: 1 if plan.quick else None], PLACES["diagonal"]
+    dropped, errors = defaultdict(list), defaultdict(list)
+    for name, seed in product(names, plan.trials):
+        x, y, outliers, truth = artl.datasets.paper_problem(name, seed=seed)
+        model, kept = network_ransac(Trial(x, y, seed, plan.steps), broadcast=True)
+        dropped[name].append(outliers.sum() - outliers[kept].sum())
+        errors[name].append(error(model, line, truth(line)))
     rows = [
-        [f"on the {place}", *(spread(errors[place, name]) for name in names)] for place in PLACES
+        ["Outliers dropped, of three", *(f"{np.mean(dropped[name]):.1f}" for name in names)],
+        ["Error with the broadcast", *(spread(errors[name]) for name in names)],
     ]
-    show(["ARTL, k = 2, from PyTorch's start", *names], rows)
+    show(["the network's RANSAC", *names], rows)
 
 
 def real_data(plan: Plan) -> None:

@@ -39,20 +39,29 @@ class Trial(NamedTuple):
 
 
 def network(trial: Trial, decay: float = 0.0) -> keras.Model:
-    keras.utils.set_random_seed(trial.seed)
+    """The network of the authors' notebooks, with PyTorch's default weights."""
     ridge = keras.regularizers.L2(decay) if decay else None
-    layers = [keras.layers.Dense(100, "sigmoid", kernel_regularizer=ridge) for _ in range(3)]
-    last = keras.layers.Dense(1, kernel_regularizer=ridge)
-    return keras.Sequential([keras.Input(trial.x.shape[1:]), *layers, last])
+    stages = [(100, "sigmoid")] * 4 + [(1, None)]
+    layers = [keras.layers.Dense(*stage, kernel_regularizer=ridge) for stage in stages]
+    model = keras.Sequential([keras.Input(trial.x.shape[1:]), *layers])
+    random = np.random.default_rng(trial.seed)
+    for layer in layers:
+        bound = layer.kernel.shape[0] ** -0.5
+        layer.set_weights([random.uniform(-bound, bound, weight.shape) for weight in layer.weights])
+    return model
 
 
 def adam() -> keras.optimizers.Optimizer:
     return keras.optimizers.Adam(keras.optimizers.schedules.ExponentialDecay(0.01, 1000, 0.5, True))
 
 
-def under_loss(loss: Any, trial: Trial, model: keras.Model | None = None) -> keras.Model:
-    model = model or network(trial)
+def under_loss(loss: Any, trial: Trial, decay: float = 0.0) -> keras.Model:
+    model = network(trial, decay)
     model.compile(adam(), loss, steps_per_execution=10)
+    return train(model, trial)
+
+
+def train(model: keras.Model, trial: Trial) -> keras.Model:
     batch = trial.x.astype("float32"), trial.y[:, None].astype("float32")
     model.fit(tf.data.Dataset.from_tensors(batch).repeat(trial.steps), shuffle=False, verbose=0)
     return model
@@ -67,10 +76,13 @@ def label_noise(trial: Trial) -> Predict:
     return under_loss("mse", trial._replace(y=0.9 * trial.y + 0.1 * trial.y.mean()))
 
 
-def network_ransac(trial: Trial) -> Predict:
+def network_ransac(trial: Trial, broadcast: bool = False) -> tuple[Predict, np.ndarray]:
+    """Also returns the kept rows. To `broadcast` is to compare each output with every target."""
     model = under_loss("mse", trial._replace(steps=trial.steps // 5))
     best = np.argsort(np.abs(trial.y - np.ravel(model(trial.x))))[: len(trial.y) * 9 // 10]
-    return under_loss("mse", trial._replace(x=trial.x[best], y=trial.y[best]), model)
+    # The mean square over all pairs has the gradient of the distance from the mean target.
+    y = np.full(len(best), trial.y[best].mean()) if broadcast else trial.y[best]
+    return train(model, trial._replace(x=trial.x[best], y=y)), best
 
 
 def published_artl(trial: Trial, **changes: Any) -> artl.ARTLModel:
@@ -80,16 +92,8 @@ def published_artl(trial: Trial, **changes: Any) -> artl.ARTLModel:
         network(trial), standardize=False, trainable_xi=True, seed=trial.seed, **settings
     )
     model.compile(adam())
-    model.fit(trial.x, trial.y, batch_size=len(trial.y), epochs=trial.steps, verbose=0)
-    return model
-
-
-def authors_start(trial: Trial) -> artl.ARTLModel:
-    """ARTL with k = 2, from PyTorch's default weights and from ξ = 0."""
-    model, random = published_artl(trial._replace(steps=0)), np.random.default_rng(trial.seed)
-    for layer in model.network.layers:
-        bound = layer.kernel.shape[0] ** -0.5
-        layer.set_weights([random.uniform(-bound, bound, weight.shape) for weight in layer.weights])
+    # `fit` would start ξ at its minimiser, and the authors start it at zero.
+    model.fit(trial.x, trial.y, batch_size=len(trial.y), epochs=0, verbose=0)
     model.xi.assign(np.zeros(model.xi.shape))
     model.fit(trial.x, trial.y, batch_size=len(trial.y), epochs=trial.steps, verbose=0)
     return model
@@ -108,7 +112,7 @@ METHODS: dict[str, Callable[[Trial], Predict]] = {
     "Network, Huber": partial(under_loss, keras.losses.Huber(1.0)),
     "Network, Tukey": partial(under_loss, tukey),
     "Network, label noise": label_noise,
-    "Network, RANSAC": network_ransac,
+    "Network, RANSAC": lambda t: network_ransac(t)[0],
     "ARTL, k = 1": partial(published_artl, order=1),
     "ARTL, k = 2": published_artl,
     "keras_artl default": default,
