@@ -73,5 +73,6 @@ if __name__ == "__main__":
             lines[name] = pd.DataFrame(runs).mean()
         means = pd.DataFrame(lines).T
         means = means[[*errors, *means.columns.drop(errors)]]
-        means.loc["all"] = [*gmean(means[errors]), *means.drop(columns=errors).mean()]
-        show([group, *means], means.itertuples())
+        summary = {"geometric mean": means.apply(gmean), "median": means.median()}
+        summary |= {"highest": means.max()}
+        show([group, *means], pd.concat([means, pd.DataFrame(summary).T]).itertuples())

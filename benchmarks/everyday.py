@@ -102,7 +102,11 @@ def seconds(file: str, seeds: list[int]) -> pd.Series:
 
 def summarise(title: str, lines: dict[str, pd.Series]) -> None:
     means = pd.DataFrame(lines).T.dropna(axis=1, how="all")
-    summary = {"geometric mean": means.apply(gmean), "median": means.median()}
+    summary = {
+        "geometric mean": means.apply(gmean),
+        "median": means.median(),
+        "highest": means.max(),
+    }
     show([title, *means], pd.concat([means, pd.DataFrame(summary).T]).itertuples())
 
 

@@ -1,11 +1,13 @@
 """Times each interface against its yardstick, and prints one table.
 
-    python -m benchmarks.speed TABLES_FOLDER [CASE ...]
+    python -m benchmarks.speed TABLES_FOLDER [CASE ...] [--runs 3]
 
 Both sides of a ratio are measured in the same process. Run it on an idle machine.
 """
 
 import argparse
+import functools
+import itertools
 import json
 import resource
 import subprocess
@@ -14,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import keras
@@ -31,7 +33,17 @@ from keras_artl.search import trials
 from keras_artl.sklearn import ARTLRegressor
 from keras_artl.training import step
 
-Lines = Iterator[tuple[str, str, str, str]]
+
+class Line(NamedTuple):
+    """One run of a case. `units` has a word for each of our figures, or one for all."""
+
+    case: str
+    ours: Any
+    theirs: float = np.nan
+    units: str = "s"
+
+
+Lines = Iterator[Line]
 
 
 def seconds(work: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
@@ -40,8 +52,18 @@ def seconds(work: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
     return time.perf_counter() - start
 
 
-def line(case: str, ours: float, theirs: float, unit: str) -> tuple[str, str, str, str]:
-    return case, f"{ours:.3g} {unit}", f"{theirs:.3g} {unit}", f"{ours / theirs:.3g}"
+def summary(runs: tuple[Line, ...]) -> list[str]:
+    """Returns the medians, and the highest ratio or else our highest figures."""
+    ours, theirs = np.reshape([r.ours for r in runs], (len(runs), -1)), [r.theirs for r in runs]
+
+    def text(values: Any) -> str:
+        pairs = zip(np.ravel(values), itertools.cycle(runs[0].units.split() or [""]))
+        return "; ".join(f"{value:.3g} {unit}" for value, unit in pairs if not np.isnan(value))
+
+    cells, ratios = [text(np.median(own, axis=0)) for own in (ours, theirs)], ours[:, 0] / theirs
+    if np.isnan(ratios).all():
+        return [runs[0].case, *cells, "", text(ours.max(axis=0))]
+    return [runs[0].case, *cells, f"{np.median(ratios):.3g}", f"{ratios.max():.3g}"]
 
 
 def perceptron(features: int, widths: list[int], activation: str) -> keras.Model:
@@ -77,7 +99,7 @@ def paper(_: Path) -> Lines:
         )
         for _ in range(5)
     ]
-    yield line("The paper's step through `fit` / the bare loop", *np.median(pairs, axis=0), "ms")
+    yield Line("The paper's step through `fit` / the bare loop", *np.median(pairs, axis=0), "ms")
 
     def epoch(fitted: keras.Model, epochs: int) -> float:
         options = {"batch_size": 100, "validation_data": (x, y), "verbose": 0}
@@ -86,7 +108,7 @@ def paper(_: Path) -> Lines:
         return seconds(fitted.fit, x, y, epochs=epochs, callbacks=[stop], **options) / epochs * 1e3
 
     plain = stock(network())
-    yield line(
+    yield Line(
         "An epoch with `EarlyStopping` and validation / stock Keras",
         epoch(model, 1000),
         epoch(plain, 100),
@@ -98,24 +120,19 @@ def tables(folder: Path) -> Lines:
     splits = [problems.table(folder, name, 101, 0.1) for name in problems.TABLES]
     ours = [seconds(artl.ARTLModel().fit, s.x, s.y, verbose=0) for s in splits]
     theirs = [sum(seconds(peers.predict, p, s) for p in ("lightgbm", "svr")) for s in splits]
-    yield line(
+    yield Line(
         "Default fit, mean of the eight tables / tuning both peers",
         np.mean(ours),
         np.mean(theirs),
         "s",
     )
     worst = np.argmax(np.divide(ours, theirs))
-    yield line(
+    yield Line(
         f"The same on its worst table, `{problems.TABLES[worst]}`", ours[worst], theirs[worst], "s"
     )
     with mock.patch.object(step, "descend", wraps=step.descend) as traced:
         artl.ARTLModel().fit(splits[-1].x, -splits[-1].y, verbose=0)
-    yield (
-        "Training steps traced by a new model's default fit of the same shape",
-        str(traced.call_count),
-        "",
-        "",
-    )
+    yield Line("Steps traced by another default fit of that shape", traced.call_count, units="")
 
 
 def million(_: Path) -> Lines:
@@ -125,7 +142,7 @@ def million(_: Path) -> Lines:
         ours = artl.ARTLModel(perceptron(20, [64, 64], "silu"), strength=1e-4, keep=0.88)
         theirs = stock(perceptron(20, [64, 64], "silu"))
         times = [seconds(model.fit, x, y, **options) for model in (ours, theirs)]
-        yield line(
+        yield Line(
             f"Fixed λ and h, 1,000,000 × 20, {epochs} epoch(s), all in / stock Keras", *times, "s"
         )
 
@@ -143,8 +160,8 @@ def million_default(_: Path) -> Lines:
     settings = {"objective": "l1", "num_leaves": 127, "verbose": -1}
     trees = lightgbm.train(settings, lightgbm.Dataset(x, y), 100_000, callbacks=[stop])
     errors = [np.mean((m.predict(test).ravel() - truth) ** 2) for m in (model, trees)]
-    yield "Default fit, 1,000,000 × 20", f"{spent:.3g} s", "", ""
-    yield line("Its error / LightGBM L1 given the same time", *errors, "MSE")
+    yield Line("Default fit, 1,000,000 × 20", spent)
+    yield Line("Its error / LightGBM L1 given the same time", *errors, "MSE")
 
 
 def measure_size(rows: int, settings: dict[str, Any], options: dict[str, Any]) -> None:
@@ -167,8 +184,8 @@ def scaling(_: Path) -> Lines:
     fixed = ({"strength": 1e-4, "keep": 0.88}, {"epochs": 2, "batch_size": 1024})
     for name, how in (("Fixed λ and h, two epochs", fixed), ("Default fit", ({}, {}))):
         (small, _), (large, memory) = (run(rows, *how) for rows in (10**6, 10**7))
-        yield line(f"{name}: 10,000,000 rows / 1,000,000", large, small, "s")
-        yield f"{name}: extra memory at 10,000,000 rows / the float32 data", "", "", f"{memory:.3g}"
+        yield Line(f"{name}: 10,000,000 rows / 1,000,000", large, small, "s")
+        yield Line(f"{name}: extra memory at 10,000,000 rows / the float32 data", memory, units="×")
 
 
 def features(_: Path) -> Lines:
@@ -204,8 +221,8 @@ def features(_: Path) -> Lines:
         return [*(per_step(model, width) for model in models), alone(width)]
 
     ours, keras_fit, graph = np.divide(both(500), both(10))
-    yield line("Growth of a step from 10 to 500 features / the network alone", ours, graph, "×")
-    yield line("The same / stock `fit`, input pipeline included", ours, keras_fit, "×")
+    yield Line("Growth of a step from 10 to 500 features / the network alone", ours, graph, "×")
+    yield Line("The same / stock `fit`, input pipeline included", ours, keras_fit, "×")
 
 
 def interfaces(_: Path) -> Lines:
@@ -220,12 +237,12 @@ def interfaces(_: Path) -> Lines:
         return float(np.median([seconds(work) for _ in range(repeats)]) * 1e3)
 
     one = each(lambda: plain.predict(x[:1], verbose=0), 30)
-    yield line(
+    yield Line(
         "`predict`, one row / stock `predict`", each(lambda: model.predict(x[:1]), 200), one, "ms"
     )
     with tempfile.TemporaryDirectory() as folder:
-        yield "`save`", f"{seconds(model.save, f'{folder}/m.keras'):.3g} s", "", ""
-        yield "`export`", f"{seconds(model.export, f'{folder}/1'):.3g} s", "", ""
+        yield Line("`save`", seconds(model.save, f"{folder}/m.keras"))
+        yield Line("`export`", seconds(model.export, f"{folder}/1"))
         loaded = tf.saved_model.load(f"{folder}/1")
     columns = {name: tf.constant(frame[name], tf.float64) for name in frame}
     calls = {
@@ -237,10 +254,14 @@ def interfaces(_: Path) -> Lines:
     }
     for name, call in calls.items():
         small, large = each(lambda call=call: call(1), 20), seconds(call, len(many))
-        yield f"{name}: one row; 1,000,000 rows", f"{small:.3g} ms; {large:.3g} s", "", ""
-    requests = [{name: column[:n] for name, column in columns.items()} for n in (1, 1000)]
-    times = [each(lambda r=r: loaded.signatures["serving_default"](**r), 20) for r in requests]
-    yield "The export: one row; 1,000 rows", f"{times[0]:.3g} ms; {times[1]:.3g} ms", "", ""
+        yield Line(f"{name}: one row; 1,000,000 rows", (small, large), units="ms s")
+    times = [each(lambda n=n: model.explain(many[:n]), 3) for n in (1, 10_000)]
+    yield Line("`explain`: one row; 10,000 rows", times, units="ms")
+    observed = {"observed": tf.constant(many_y[:, None])}
+    for name, inputs in (("serving_default", columns), ("check", columns | observed)):
+        requests = [{key: column[:n] for key, column in inputs.items()} for n in (1, 1000)]
+        times = [each(functools.partial(loaded.signatures[name], **r), 20) for r in requests]
+        yield Line(f"The export's `{name}`: one row; 1,000 rows", times, units="ms")
 
 
 def trial(folder: Path) -> Lines:
@@ -255,7 +276,7 @@ def trial(folder: Path) -> Lines:
             rows = np.arange(len(split.y)) % 5 != fold
             model = artl.ARTLModel(build and build(hp), strength=1e-4, keep=0.9)
             separate += seconds(model.fit, split.x[rows], split.y[rows], verbose=0)
-        yield line(
+        yield Line(
             f"A five-fold trial with its final fit, {name} network / five fits",
             np.mean(times[1:]),
             separate,
@@ -283,10 +304,10 @@ def sizes(_: Path) -> Lines:
     for rows, columns in ((100, 2), (1000, 20), (10_000, 200), (100_000, 20), (2000, 2000)):
         data = frame(rows, columns)
         times = [cold(artl.ARTLModel().fit, *data, verbose=0), cold(ARTLRegressor().fit, *data)]
-        text = "; ".join(f"{t:.3g} s" for t in (*times, cold(tune, *data, verbose=0)))
-        yield f"{rows:,} × {columns:,}: `ARTLModel`; `ARTLRegressor`; a first trial", text, "", ""
+        times.append(cold(tune, *data, verbose=0))
+        yield Line(f"{rows:,} × {columns:,}: `ARTLModel`; `ARTLRegressor`; a first trial", times)
     times = [cold(artl.ARTLModel().fit, *frame(20_000, 10, n), verbose=0) for n in (3000, 300)]
-    yield line("Default fit, 20,000 rows: a column of 3,000 levels / of 300", *times, "s")
+    yield Line("Default fit, 20,000 rows: a column of 3,000 levels / of 300", *times, "s")
 
 
 CASES = {
@@ -298,6 +319,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", type=Path)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {list(CASES)}")
+    parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
-    lines = [row for case in arguments.cases for row in CASES[case](arguments.tables)]
-    show(["case", "keras_artl", "yardstick", "ratio"], lines)
+    runs = [
+        [line for case in arguments.cases for line in CASES[case](arguments.tables)]
+        for _ in range(arguments.runs)
+    ]
+    head = ["Case", "keras_artl", "Yardstick", "Ratio", "Worst run"]
+    show(head, map(summary, zip(*runs, strict=True)))

@@ -1,6 +1,6 @@
 """Measures training on streams: memory and speed on a large one, and quality on two workers.
 
-python -m benchmarks.streams large [--gigabytes 20]
+python -m benchmarks.streams large [--gigabytes 20] [--seeds 421 422 423]
 python -m benchmarks.streams workers [--seeds 421 422 423]
 """
 
@@ -37,15 +37,16 @@ def generated(gigabytes: float) -> tf.data.Dataset:
     return tf.data.Dataset.range(int(gigabytes * 1e9 / (4 * BATCH * np.prod(SHAPE)))).map(batch)
 
 
-def one_pass(kind: str, gigabytes: str) -> list[float]:
+def one_pass(kind: str, gigabytes: str, seed: str) -> list[float]:
     """Returns rows a second, the MB added after a quarter and at the end, and the test RMSE."""
+    keras.utils.set_random_seed(int(seed))
     data, peaks = generated(float(gigabytes)), []
     stages = [layers.Conv2D(8, 4, 4, activation="relu"), layers.Flatten(), layers.Dense(1)]
     model = keras.Sequential([keras.Input(SHAPE), *stages])
     if kind == "stock":
         model.compile("adam", "mae")
     else:
-        model = artl.ARTLModel(model, seed=0)
+        model = artl.ARTLModel(model)
 
     def peak() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
@@ -107,7 +108,11 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=[421, 422, 423])
     given = parser.parse_args()
     if given.case == "large":
-        lines = [(k, *run(("one_pass", k, given.gigabytes))[0]) for k in ("stock", "keras_artl")]
+        lines = [
+            (kind, *run(("one_pass", kind, given.gigabytes, seed))[0])
+            for seed in given.seeds
+            for kind in ("stock", "keras_artl")
+        ]
         show(["", "Rows a second", "MB added after a quarter", "At the end", "Test RMSE"], lines)
     elif given.case == "workers":
         errors = [
