@@ -143,7 +143,8 @@ def test_the_paper_is_reproduced_in_quick_mode(capsys, tmp_path):
     np.savetxt("auto_mpg.csv", table, delimiter=",", header="a,b,y")
     run_example("reproduce_paper.py", "--quick", "--tables", tmp_path)
     output = capsys.readouterr().out
-    assert (output.count("| measured |"), output.count("| published |")) == (10, 9)
+    rows = re.findall(r"\| (measured|published) \| \d", output)
+    assert (rows.count("measured"), rows.count("published")) == (10, 9)
     assert "| method | auto_mpg |" in output
     assert "nan" not in output
     assert len(list(tmp_path.glob("output/paper/*.png"))) == 6

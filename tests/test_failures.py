@@ -195,21 +195,33 @@ def test_writing(model, tmp_path, monkeypatch, method, name, stages, existing):
     assert_same(everything(model), state)
 
 
-@pytest.mark.parametrize("failing", range(8))
-def test_each_move_of_an_export_can_fail(model, tmp_path, monkeypatch, failing):
+def test_each_move_of_an_export_can_fail(model, tmp_path, monkeypatch):
     model.export(tmp_path)
-    (tmp_path / "variables" / "variables.index").write_text("the earlier one")
-    before, move, count = contents(tmp_path), Path.replace, itertools.count()
+    for name in ("variables/variables.index", "fingerprint.pb"):
+        (tmp_path / name).write_text("the earlier one")
+    before, move = contents(tmp_path), Path.replace
 
-    def broken(old, new):
-        if next(count) == failing:
-            raise OSError("No room")
-        return move(old, new)
+    def break_move(failing):
+        count = itertools.count()
 
-    monkeypatch.setattr(Path, "replace", broken)
-    with pytest.raises(OSError, match="No room"):
-        model.export(tmp_path)
-    assert contents(tmp_path) == before
+        def broken(old, new):
+            if next(count) == failing:
+                raise OSError("No room")
+            return move(old, new)
+
+        monkeypatch.setattr(Path, "replace", broken)
+        return count
+
+    # Four files go out, and three come in.
+    for failing in range(7):
+        break_move(failing)
+        with pytest.raises(OSError, match="No room"):
+            model.export(tmp_path)
+        assert contents(tmp_path) == before
+    count = break_move(None)
+    model.export(tmp_path)
+    assert next(count) == 7
+    assert not (tmp_path / "fingerprint.pb").exists()
 
 
 def test_a_full_disk_is_an_os_error(tmp_path):

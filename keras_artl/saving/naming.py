@@ -59,6 +59,7 @@ def restore(folder: Path, stand_ins: dict[str, str]) -> None:
             for name, spec in keywords.fields.items():
                 spec.tensor_spec_value.name = name
     file.write_bytes(saved.SerializeToString())
+    # It holds a checksum of the file as it was. Nothing needs it in order to load the model.
     (folder / "fingerprint.pb").unlink(missing_ok=True)
 
 
