@@ -10,7 +10,6 @@ from keras_artl.arrays import Array
 from keras_artl.data.features import Encoder
 from keras_artl.maths import additive
 
-_MOST_ROWS, _MOST_VALUES, _FEWEST_ROWS = 5000, 1_000_000, 300
 # The effect's own variance counts for this many rows with a gap.
 _PRIOR_ROWS = 3
 # The levels' sd over that of an unseen one, for which their mean and their spread are only guesses.
@@ -34,7 +33,7 @@ class Doubt:
     @classmethod
     def fit(cls, encoder: Encoder, packed: Array, z: Array, counted: Array) -> "Doubt":
         """Measures the effects on warped targets `z`, of which some may be wrong."""
-        rows = spaced(len(z), packed[0].size)
+        rows = additive.spaced(len(z), packed[0].size)
         rows = np.union1d(rows, counted.argmax(axis=0))
         packed, z, counted = packed[rows], z[rows], counted[rows]
         # A channel of an image or a sequence acts through its mean, as far as this can see.
@@ -60,9 +59,3 @@ class Doubt:
         rarity = 1 / tf.square(tf.maximum(counts - 1, _UNSEEN))
         shares = tf.concat([growth, missing, rarity], 1)
         return tf.sqrt(shares @ np.concatenate([self.beyond, self.missing, self.levels]))
-
-
-def spaced(rows: int, width: int) -> Array:
-    """Returns as many evenly spaced rows as a quick additive fit can afford."""
-    most = np.clip(_MOST_VALUES // width, _FEWEST_ROWS, _MOST_ROWS)
-    return np.linspace(0, rows - 1, min(rows, most)).astype(int)

@@ -3,7 +3,6 @@
 import numpy as np
 
 from keras_artl.arrays import Array
-from keras_artl.data.doubt import spaced
 from keras_artl.families.perceptrons import Family, Sizes, shapes
 from keras_artl.maths import additive
 
@@ -69,7 +68,7 @@ def initial_weights(
 
 def _gains(x: Array, codes: Array, y: Array) -> Array:
     """Returns a factor for each column, by how much it matters. Their squares average 1."""
-    rows = spaced(len(y), x.shape[1] + codes.shape[1])
+    rows = additive.spaced(len(y), x.shape[1] + codes.shape[1])
     table = np.column_stack([additive.binned(x[rows]), codes[rows]])
     effects, _, residuals = additive.variances(table, y[rows], np.ones(y[rows].shape, bool))
     # What chance alone would give a column must not set it apart.

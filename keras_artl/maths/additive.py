@@ -9,6 +9,7 @@ from keras_artl.arrays import Array
 from keras_artl.maths import robust
 
 _BINS, _SWEEPS = 12, 20
+_MOST_ROWS, _MOST_VALUES, _FEWEST_ROWS = 5000, 1_000_000, 300
 # In robust sd: a residual counts up to here, so that wrong targets sway the effects little.
 _LARGEST = 4.0
 
@@ -19,6 +20,12 @@ class Variances(NamedTuple):
     by_row: Array
     by_level: Array
     residuals: Array
+
+
+def spaced(rows: int, width: int) -> Array:
+    """Returns as many evenly spaced rows as a quick additive fit can afford."""
+    most = np.clip(_MOST_VALUES // width, _FEWEST_ROWS, _MOST_ROWS)
+    return np.linspace(0, rows - 1, min(rows, most)).astype(int)
 
 
 def binned(x: Array) -> Array:

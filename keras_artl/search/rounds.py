@@ -20,6 +20,7 @@ from keras_artl.maths import robust
 from keras_artl.maths.warp import Warp
 from keras_artl.search import consensus
 from keras_artl.search.contenders import Contender, train_all
+from keras_artl.search.scoring import Scorer, nearly_squared
 from keras_artl.search.scout import ROUGH, Sighting, rivals
 from keras_artl.search.trials import Stint, Task
 from keras_artl.selection import Candidate
@@ -42,7 +43,6 @@ _STILL_GAINING = 0.15
 SUSPECT = 0.2
 # A curved scale magnifies an overshoot, so the plain one wins a near tie.
 _FOR_PLAIN, _ROUGHLY = 0.97, 3.0
-_RESAMPLES, _PICKS = 5, 4
 _DOUBT = 2.0
 _LEAST_SHARE = 0.15
 _MOST_FLAGGED = 0.5
@@ -157,9 +157,7 @@ class Search:
         for _ in range(2):
             before = self._predictions
             self._train(_FINE, self._bounds())
-            gained = 1 - self._errors(self._predictions).min() / (
-                self._errors(before).min() + 1e-30
-            )
+            gained = 1 - self._errors().min() / (self._scorer().errors(before).min() + 1e-30)
             if self._judge(pilot=False) < 0.015 and gained < _STILL_GAINING:
                 break
         self._record(final=True)
@@ -216,7 +214,7 @@ class Search:
             self._restart(None)
             self._train(_SCALES, self._bounds())
             sizes = np.abs(self.targets.bounded(self.targets.decode(self._predictions)) - self._y)
-            losses = _nearly_squared(sizes, 3 * self.sd) * self.task.sample_weight * self.clean
+            losses = nearly_squared(sizes, 3 * self.sd) * self.task.sample_weight * self.clean
             errors.append(
                 [a.sum(axis=1).min(axis=0) for a in (losses, losses / (self.sd**2 + 1e-300))]
             )
@@ -274,44 +272,22 @@ class Search:
             raise FloatingPointError("Training diverged for every candidate of the search.")
         self._predictions = np.where(finite, predictions, 1e18)
 
-    def _errors(self, predictions: Array, pilot: bool = False, times: Array | float = 1) -> Array:
-        """Returns each candidate's loss on the unflagged rows: absolute, or else nearly squared."""
-        means = self.targets.bounded(self.targets.decode(predictions))
-        # One slope for all, or a candidate could shrink its errors by predicting too much.
-        sizes = np.abs(means - self._y) * self._slopes()
-        if pilot:
-            losses = np.minimum(sizes, 2 * self._spread)
-        else:
-            losses = _nearly_squared(sizes, 2 * self._bounds())
-        weights = self.task.sample_weight * self.targets.emphasis * self.clean * times
-        return np.asarray(
-            np.einsum("cnk,nk->c", np.where(weights > 0, losses, 0), weights) / weights.sum()
-        )
+    def _scorer(self, pilot: bool = False) -> Scorer:
+        """Returns the loss on the unflagged rows: absolute, or else nearly squared."""
+        weights = self.task.sample_weight * self.targets.emphasis * self.clean
+        reach = 2 * (self._spread if pilot else self._bounds())
+        return Scorer(self.targets, self._y, self._slopes(), weights, reach, pilot)
+
+    def _errors(self, pilot: bool = False) -> Array:
+        return self._scorer(pilot).errors(self._predictions)
 
     def _blend(self, pilot: bool) -> list[int]:
-        """Picks candidates one at a time, with repeats, so that their mean has the least error.
-
-        Doing so under several reweightings of the rows keeps a lucky candidate from taking all.
-        """
         if not self.contenders[0].learner.generates:
-            return [int(self._errors(self._predictions, pilot).argmin())]
-        every, doubts = [], self._doubts()
-        for times in self._random.gamma(2, size=(_RESAMPLES, len(self.task.y), 1)):
-            picks: list[int] = []
-            for count in range(1, _PICKS + 1):
-                means = (self._predictions[picks].sum(0) + self._predictions) / count
-                doubt = 1 + (doubts[picks].sum() + doubts) / count
-                picks.append(int((self._errors(means, pilot, times) * doubt).argmin()))
-            every += picks
-        return sorted(every)[1::2]
-
-    def _doubts(self) -> Array:
-        """Returns the share by which each candidate's error is raised for being flexible.
-
-        On few rows, one of many flexible candidates beats the simplest by luck alone.
-        """
+            return [int(self._errors(pilot).argmin())]
+        # On few rows, one of many flexible candidates beats the simplest by luck alone.
         decades = [-c.rungs + (c.design.name != "smooth") for c in self.contenders]
-        return _DOUBT * np.concatenate(decades) / self.clean.sum()
+        doubts = _DOUBT * np.concatenate(decades) / self.clean.sum()
+        return self._scorer(pilot).blend(self._predictions, doubts, self._random)
 
     def _judge(self, pilot: bool, spare: bool = True, rescale: bool = False) -> float:
         """Flags rows anew, and returns the share whose flag changed.
@@ -322,7 +298,7 @@ class Search:
         picks = self._blend(pilot)
         rungs = [(c, rung) for c in self.contenders for rung in range(len(c.rungs))]
         self.picks = [rungs[pick] for pick in picks]
-        errors, mean = self._errors(self._predictions, pilot=True), self._predictions[picks].mean(0)
+        errors, mean = self._errors(pilot=True), self._predictions[picks].mean(0)
         good = np.array([mean, *self._predictions[(errors <= _GOOD * errors.min()) & spare]])
         self.expected = self.targets.decode(mean)
         self.leeway = np.stack([self.targets.decode(end) for end in (good.min(0), good.max(0))], -1)
@@ -374,12 +350,12 @@ class Search:
 
     def _hopeless(self) -> list[Contender]:
         """Returns the contenders whose pilots are too far behind to catch up."""
-        errors = self._errors(self._predictions, pilot=True)
+        errors = self._errors(pilot=True)
         return [c for c, own in self._by_contender(errors) if own.min() > _BEHIND * errors.min()]
 
     def _narrow(self) -> None:
         """Drops the hopeless contenders, and moves the others' ladders to their best rungs."""
-        errors = self._errors(self._predictions)
+        errors = self._errors()
         left = []
         for contender, own in self._by_contender(errors):
             picked = sum(owner is contender for owner, _ in self.picks)
@@ -389,17 +365,8 @@ class Search:
         self.contenders = left
 
     def _record(self, final: bool = False) -> None:
-        errors = iter(
-            self._errors(self._predictions)
-            * np.mean((self.targets.scale / self.rows.targets.scale) ** 2)
-        )
+        errors = iter(self._errors() * np.mean((self.targets.scale / self.rows.targets.scale) ** 2))
         for c in self.contenders:
             for rung in range(len(c.rungs)):
                 share = final * self.picks.count((c, rung)) / len(self.picks)
                 self.candidates.append(c.candidate(rung, float(next(errors)), share, final))
-
-
-def _nearly_squared(sizes: Array, reach: Array) -> Array:
-    """Returns squares that go on as straight lines past `reach`."""
-    within = np.minimum(sizes, reach)
-    return np.asarray(within * (2 * sizes - within))
