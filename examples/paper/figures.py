@@ -17,7 +17,7 @@ def penalties(plan: Plan) -> None:
     x = random.uniform(0, 2 * np.pi, (40, 1))
     trial = Trial(x, np.sin(2 * x[:, 0]) + random.normal(0, 0.3, 40), 0, plan.steps, keep=1.0)
     kinds = {
-        "Weight decay": ((1e-7, 1e-5, 1e-3), lambda s: under_loss("mse", trial, s)),
+        "Weight decay": ((1e-6, 1e-4, 1e-3), lambda s: under_loss("mse", trial, s)),
         "HOVR, k = 2": ((1e-6, 1e-3, 1e-1), lambda s: published_artl(trial, strength=s)),
     }
     figure, axes = plt.subplots(1, 2, figsize=(10, 3.5), sharey=True, layout="constrained")

@@ -85,16 +85,16 @@ def network_ransac(trial: Trial, broadcast: bool = False) -> tuple[Predict, np.n
     return train(model, trial._replace(x=trial.x[best], y=y)), best
 
 
-def published_artl(trial: Trial, **changes: Any) -> artl.ARTLModel:
+def published_artl(trial: Trial, zero_xi: bool = True, **changes: Any) -> artl.ARTLModel:
     """Ten points a step along each of two axes are twenty of ours, which take one axis each."""
     settings = {"strength": 0.01, "keep": trial.keep, "order": 2, "samples": 20, **changes}
     model = artl.ARTLModel(
         network(trial), standardize=False, trainable_xi=True, seed=trial.seed, **settings
     )
     model.compile(adam())
-    # `fit` would start ξ at its minimiser, and the authors start it at zero.
-    model.fit(trial.x, trial.y, batch_size=len(trial.y), epochs=0, verbose=0)
-    model.xi.assign(np.zeros(model.xi.shape))
+    if zero_xi:  # As the authors start it. `fit` would start it at its minimiser.
+        model.fit(trial.x, trial.y, batch_size=len(trial.y), epochs=0, verbose=0)
+        model.xi.assign(np.zeros(model.xi.shape))
     model.fit(trial.x, trial.y, batch_size=len(trial.y), epochs=trial.steps, verbose=0)
     return model
 

@@ -21,7 +21,8 @@ def breakdown(plan: Plan) -> None:
     )
     for count in counts:
         x, y, outliers, truth = artl.datasets.paper_problem("volcano", outliers=count, seed=0)
-        model = published_artl(Trial(x, np.where(outliers, 1e3, y), 0, plan.steps))
+        # The theorem is of the global minimum. From zero, ξ could not travel this far.
+        model = published_artl(Trial(x, np.where(outliers, 1e3, y), 0, plan.steps), zero_xi=False)
         penalty = float(artl.hovr(model.network, *SQUARE, samples=20_000, seed=0))
         results.append((penalty, error(model, square, truth(square))))
     show(
