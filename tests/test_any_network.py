@@ -1,6 +1,7 @@
 """Networks for images, ids and text; the units that they expect; and fine-tuning."""
 
 import logging
+from unittest import mock
 
 import keras
 import numpy as np
@@ -14,6 +15,7 @@ from keras_artl.data.inputs import Inputs
 from keras_artl.data.reading import read_training
 from keras_artl.families import anatomy, units
 from keras_artl.maths import trimming
+from keras_artl.search.watch import Watch
 from tests.helpers import GRID, curve_error, dirty_curve, fitted, fixed, mse, network, wave
 
 pytestmark = pytest.mark.filterwarnings("ignore:The structure of `inputs`")
@@ -398,3 +400,19 @@ def test_a_base_is_frozen_and_then_thawed_between_fits():
     model.fit(x, y, epochs=2, verbose=0)
     assert 0 < np.abs(base.get_weights()[0] - before).max() < 1e-3
     assert mse(model.predict(x), earlier) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("gain", "swing", "lasts"), [(0.012, 0, False), (0.03, 0, True), (0.05, 0.03, True)]
+)
+def test_a_fit_outlasts_a_noisy_score_but_not_a_creeping_one(gain, swing, lasts):
+    class Scripted(Watch):
+        reviews = 0
+
+        def _review(self, step):
+            self.reviews += 1
+            self._due, self._score = 1.3 * step, gain * self.reviews + swing * (-1) ** self.reviews
+
+    fit = mock.Mock(**{"cool.return_value": 300})
+    watch = Scripted(fit, None, None, True, np.inf, False)
+    assert all(watch.goes_on(step) for step in range(0, 20_000, 20)) == lasts

@@ -26,7 +26,7 @@ _LEVELS = 128
 # Each review comes this many times later than the last, and this many steps at least.
 _SPACING, _SOONEST = 1.3, 60
 # A fit stalls once it has run this many times as long as its last gain took, and then cools.
-_PATIENCE, _LEAST_STEPS, _COOLING = 1.6, 1500, 0.3
+_PATIENCE, _LEAST_STEPS, _COOLING = 1.9, 1500, 0.3
 _LEAST_COOLING = 300
 # In log-likelihood a row, which is about the share by which the noise has shrunk or grown.
 _GAIN, _COLLAPSE = 0.02, 0.2
@@ -95,7 +95,7 @@ class Watch:
         self._due, self._weighed, self._score, self._variation = 0.0, 0.0, 0.0, 0.0
         # The least error and the last clear gain in the score, with their steps.
         self._best, self._best_step, self._mark, self._gained = math.inf, 0, -math.inf, 0
-        self._error = 0.0
+        self._error, self._owed = 0.0, 0.0
         self._restore: Callable[[], None] = lambda: None
         self._guide: Guide | None = None
 
@@ -114,8 +114,10 @@ class Watch:
         if step >= min(self._weighed, self._end):
             self._guide = self._review(step)
             self._weighed = self._due
-            if self._score > self._mark + _GAIN:
-                self._mark, self._gained = self._score, step
+            # Patience bridges a noisy score, so the gain is asked of every review since the last.
+            self._owed += _GAIN
+            if self._score > self._mark + self._owed:
+                self._mark, self._gained, self._owed = self._score, step, 0.0
             if self._error < self._best:
                 self._best, self._best_step = self._error, step
                 self._restore = self._fit.checkpoint()
