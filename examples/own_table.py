@@ -5,6 +5,7 @@ python examples/own_table.py TABLE.csv --target COLUMN
 
 import argparse
 import csv
+import io
 import re
 from pathlib import Path
 
@@ -20,23 +21,35 @@ NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 
 def read(given: argparse.Namespace) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Returns the table to fit, and its cells as they were written."""
-    options = {"sep": given.sep, "encoding": given.encoding, "index_col": False}
-    options |= {"skip_blank_lines": False}
-    names = list(pd.read_csv(given.table, nrows=0, **options))
+    options = {"sep": given.sep, "index_col": False, "skip_blank_lines": False}
+    as_written = {"encoding": given.encoding, "dtype": str, "na_filter": False, **options}
+    names = list(pd.read_csv(given.table, nrows=0, **as_written).columns.str.strip())
     if absent := [n for n in (given.target, *given.dates, *given.ignore) if n not in names]:
         raise ValueError(
             f"There is no column {absent[0]!r} among {names}. The first line must be the "
             "header; if commas do not separate the columns, pass `--sep`."
         )
-    cells = pd.read_csv(given.table, dtype=str, na_filter=False, **options)
+    cells = pd.read_csv(given.table, **as_written)
+    bare = cells.apply(lambda column: column.str.split().str.join(" ")).set_axis(names, axis=1)
+    text = io.StringIO(bare.to_csv(sep=given.sep, index=False, quoting=csv.QUOTE_ALL))
     numbers = {"decimal": given.decimal, "thousands": given.thousands, "low_memory": False}
-    table = pd.read_csv(given.table, skipinitialspace=True, **numbers, **options)
+    table = pd.read_csv(text, dtype=dict.fromkeys(given.dates, str), **numbers, **options)
     # Rows are numbered as a spreadsheet does, with the header as the first.
-    cells.index += 2
-    table.columns, table.index = cells.columns, cells.index
+    table.index = cells.index = cells.index + 2
     for name in given.dates:
-        table[name] = pd.to_datetime(cells[name], format=given.date_format, utc=True)
-    return table.drop(columns=given.ignore), cells
+        table[name] = dates(table[name], given.date_format)
+    empty = [name for name in table if name != given.target and table[name].isna().all()]
+    return table.drop(columns=[*given.ignore, *empty]), cells
+
+
+def dates(column: pd.Series, form: str) -> pd.Series:
+    parsed = pd.to_datetime(column, format=form, utc=True, errors="coerce")
+    if len(odd := column[parsed.isna()].dropna()):
+        raise ValueError(
+            f"Row {odd.index[0]} of {column.name!r} holds {odd.iloc[0]!r}, which is no date in the "
+            f"format {form}. Mend it, or pass `--date-format`, such as %d.%m.%Y."
+        )
+    return parsed
 
 
 def findings(model: artl.ARTLModel, x: pd.DataFrame, cells: pd.DataFrame) -> pd.DataFrame:
@@ -78,7 +91,11 @@ def run(given: argparse.Namespace) -> None:
     table, cells = read(given)
     x, y = table.drop(columns=given.target), table[given.target]
     model = artl.ARTLModel(seed=given.seed)
-    model.fit(x, y, verbose=0)
+    try:
+        model.fit(x, y, verbose=0)
+    except ValueError as error:
+        hint = "Here row 0 is the first below the header. See `--help` for ways to read a column."
+        raise ValueError(f"{error} {hint}") from error
     print(model.selection, model.outliers(), model.explain(x[:: 1 + len(x) // 1000]), sep="\n\n")
     found = findings(model, x, cells)
     found.map(as_text).rename(columns=as_text).to_csv(

@@ -1,10 +1,12 @@
 """The code in the README, the docs and the examples runs."""
 
+import argparse
 import ast
 import json
 import re
 import runpy
 import sys
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -124,6 +126,23 @@ def test_own_table_writes_the_wrong_rows_with_their_reasons_and_no_formula(capsy
     assert set(found["column 1"]) <= {"time", "a/b", "größe", "'=1+1"}
     assert (found["contribution 1"].abs() >= found["contribution 2"].abs()).all()
     assert ("'=1+1" in found, found["id"][0], found["code"][0]) == (True, "'@SUM(A1)", "-007")
+
+
+def test_own_table_reads_past_stray_spaces_and_names_a_bad_date():
+    def read(text):
+        Path("t.csv").write_text(text, "utf-8")
+        options = {"sep": ",", "encoding": "utf-8", "decimal": ".", "thousands": None}
+        columns = {"target": "y", "dates": ["day"], "ignore": [], "date_format": "ISO8601"}
+        return example["read"](argparse.Namespace(table="t.csv", **options, **columns))[0]
+
+    example = runpy.run_path(str(ROOT / "examples" / "own_table.py"))
+    table = read("day , site, y,\n2026-01-02 , a\xa0b , 1.5 ,\n  \n2026-01-03,a b,2,\n").dropna()
+    assert table.assign(day=table["day"].dt.day).to_dict("index") == {
+        2: {"day": 2, "site": "a b", "y": 1.5},
+        4: {"day": 3, "site": "a b", "y": 2},
+    }
+    with pytest.raises(ValueError, match=r"Row 3 of 'day' holds '1/2/2026'.*--date-format"):
+        read("day,y\n2026-01-02,1\n1/2/2026,2\n")
 
 
 def test_own_table_plants_mistakes_when_asked_and_spares_its_input(capsys):
