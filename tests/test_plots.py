@@ -27,6 +27,14 @@ def test_a_curve_shows_the_fit_and_the_flagged_rows(automatic, curve):
     np.testing.assert_array_equal(np.sort(shown), np.sort(curve.x[automatic.outliers().mask, 0]))
 
 
+def test_rows_within_a_shared_scale_are_drawn_where_they_lie(automatic, curve):
+    _, (left, right) = plt.subplots(1, 2, sharey=True)
+    left.scatter(curve.x, curve.y)
+    artl.plots.fit(automatic, *curve[:2], ax=right)
+    heights = marked(right, "flagged")[:, 1].compressed()
+    np.testing.assert_allclose(heights, curve.y[automatic.outliers().mask])
+
+
 def test_a_map_keeps_names_as_text(on_frame):
     model, frame, y, _ = on_frame
     ax = artl.plots.fit(model, frame, y, features=["time", "$x$"])

@@ -43,7 +43,8 @@ class Column(NamedTuple):
             shown = shown[np.argsort((np.bincount(own, heights) / counts)[shown], kind="stable")]
             places = np.full(len(levels), np.nan)
             places[shown] = np.arange(len(shown))
-            scattered = places[own] + np.random.default_rng(0).uniform(-0.25, 0.25, len(own))
+            # A seeded draw could repeat one in the user's data, and would then show as a slope.
+            scattered = places[own] + (np.arange(len(own)) * np.sqrt(2) % 1 - 0.5) / 2
             return Laid(self, scattered, levels[shown], places[shown])
         values = self.values.astype(np.float64)
         main = robust.main_values(values[~np.isnan(values)])

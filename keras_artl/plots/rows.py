@@ -128,9 +128,10 @@ def residuals(
     ax.set_yscale("symlog", linthresh=_STRAIGHT, linscale=2)
     _scatter(ax, *(a[:, output] for a in (report.expected, report.deviations, report.flags)))
     low, high = ax.get_ylim()
-    ticks = np.outer([-1, 1], [0, 2, 5, *10.0 ** np.arange(1, 20)]).ravel()
+    ticks = np.outer([-1, 1], [0, 2, 5, 20, *10.0 ** np.arange(2, 20)]).ravel()
     ax.set_yticks(np.unique(ticks[(ticks >= low) & (ticks <= high)]) + 0.0)
     ax.yaxis.set_major_formatter("{x:g}")
+    ax.locator_params("x", nbins=5)
     name = text(report.output_names[output])
     ax.set(xlabel=f"expected {name}", ylabel="residual, in local noise sd")
     return ax
@@ -201,7 +202,9 @@ def _curve(
     kept = observed[~flags] if (~flags).any() else observed
     low, high = np.nanmin(kept), np.nanmax(kept)
     margin = _MARGIN * (high - low) or 1.0
-    pinned, label = np.clip(observed, low - margin, high + margin), "flagged, off the scale"
+    # The axes may show more already, as when they share their scale with others.
+    view = [low - margin, high + margin, *ax.get_ylim()]
+    pinned, label = np.clip(observed, min(view), max(view)), "flagged, off the scale"
     for marker, rows in (("^", observed > pinned), ("v", observed < pinned)):
         if rows.any():
             style = _dots(rows.sum()) | {"marker": marker, "color": "tab:red", "label": label}
