@@ -2,9 +2,12 @@ import io
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 
 import keras_artl as artl
+from keras_artl.data import columns, fields
+from keras_artl.plots import drawing
 from tests.helpers import fixed, wave
 
 
@@ -70,11 +73,27 @@ def test_effects_show_the_true_terms_of_the_main_columns(on_frame):
     assert set(list(panels)[-2:]) == {"Grade", r"\$x\$"}
     load, heights = np.ma.compress_rows(marked(panels["a/b"], "rows")).T
     assert np.std(heights - 2 * load) < 0.03
-    days, heights = marked(panels["time"], "rows").T
-    assert np.std(heights - np.sin(2 * np.pi * (days + 1 / 24))) < 0.05
-    panels["time"].figure.savefig(io.BytesIO())
+    hours, heights = marked(panels["time: hour of the day (UTC)"], "rows").T
+    assert np.std(heights - np.sin(2 * np.pi * (hours + 1) / 24)) < 0.05
+    panels["a/b"].figure.savefig(io.BytesIO())
     (only,) = artl.plots.effects(model, frame, features="Grade", ax=plt.subplots()[1])
     assert only.get_xlabel() == "Grade"
+
+
+def test_a_date_lies_along_the_cycle_that_its_effect_follows():
+    times = pd.date_range("2023-01-01", "2025-12-31", periods=2000)
+    seconds = (times - pd.Timestamp(0)).total_seconds().to_numpy()
+    (field,) = fields.infer({"t": columns.Column("date", seconds)})
+    column = drawing.Column("t", field, np.r_[seconds, np.nan])
+    effects = {
+        "t": seconds,
+        "t: hour of the day": times.hour,
+        "t: day of the year": np.cos(times.month / 2),
+        "t: days since Monday": times.day_of_week,
+    }
+    views = [column.folded(np.r_[heights, np.average(heights)]) for heights in effects.values()]
+    assert [view.name for view in views] == list(effects)
+    np.testing.assert_array_equal(np.floor(views[-1].values[:-1]), times.day_of_week)
 
 
 def test_plain_noise_has_one_peak_on_the_screen(automatic):

@@ -10,11 +10,18 @@ from matplotlib.axis import Axis
 
 from keras_artl.arrays import Array
 from keras_artl.data import usual
+from keras_artl.data.columns import ZONED
 from keras_artl.data.fields import Field
 from keras_artl.maths import robust
 
 _MOST_LEVELS, _LONGEST_LABEL = 30, 16
-_SECONDS_A_DAY = 86_400
+_SECONDS_A_DAY, _BINS = 86_400, 24
+# Each cycle's axis: its words, its unit, and how far into the cycle 1970 began, in seconds.
+_CLOCKS = {
+    "day": ("hour of the day", 3600, 0),
+    "week": ("days since Monday", _SECONDS_A_DAY, 3 * _SECONDS_A_DAY),
+    "year": ("day of the year", _SECONDS_A_DAY, 0),
+}
 
 
 class Column(NamedTuple):
@@ -34,6 +41,15 @@ class Column(NamedTuple):
                 column = cls(next(names), f, own)
                 found.append(column if table.shape[1] == usual.width(f) else None)
         return found
+
+    def folded(self, heights: Array) -> "Column":
+        """Returns a date as its place in a cycle, if the `heights` follow that more closely."""
+        views, zone = [self], " (UTC)" * (self.field.form == ZONED)
+        for cycle, period in self.field.cycles.items():
+            words, unit, start = _CLOCKS[cycle]
+            name = f"{self.name}: {words}{zone}"
+            views.append(Column(name, Field(name, "number"), (self.values + start) % period / unit))
+        return min(views, key=lambda view: _spread(view.values, heights)) if views[1:] else self
 
     def laid(self, heights: Array, points: int) -> "Laid":
         """Places the rows on an axis. The commonest labels stand in order of their `heights`."""
@@ -81,3 +97,10 @@ def axes(ax: Axes | None) -> Axes:
 def text(name: str) -> str:
     """Keeps Matplotlib from reading a name as a formula."""
     return name.replace("$", r"\$")
+
+
+def _spread(places: Array, heights: Array) -> float:
+    """Returns the squares of the heights about their means in equal stretches of the axis."""
+    bins = np.digitize(places, np.histogram_bin_edges(places[~np.isnan(places)], _BINS)[1:-1])
+    means = np.bincount(bins, heights) / np.maximum(np.bincount(bins), 1)
+    return float(np.sum(np.square(heights - means[bins])))

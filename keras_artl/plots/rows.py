@@ -90,7 +90,8 @@ def effects(
 ) -> Array:
     """Draws each main column's contribution against its value, and returns an array of axes.
 
-    Rows spread above one value where the column acts together with others.
+    Rows spread above one value where the column acts together with others. A date is drawn as the
+    time of day, week or year if its contribution follows that more closely than the calendar.
 
     Args:
         model: A fitted model.
@@ -109,7 +110,7 @@ def effects(
         raise ValueError(f"`ax` must hold {len(numbers)} axes. Received: {len(panels)}.")
     for panel, n in zip(panels, numbers, strict=False):
         heights = explanation.contributions[:, n, 0]
-        column = _drawable(every[n]).laid(heights, 2)
+        column = _drawable(every[n]).folded(heights).laid(heights, 2)
         panel.axhline(0, color="0.7", linewidth=1)
         panel.scatter(column.rows, heights, color="tab:blue", label="rows", **_dots(len(heights)))
         column.label(panel.xaxis)
