@@ -151,6 +151,20 @@ def test_hyperband_never_trains_a_fold_on_its_held_out_rows(tmp_path):
     assert min(trial.score for trial in trials) > 0.5 * y.var()
 
 
+def test_a_trial_that_trims_still_learns_the_rows_that_its_fold_held_out():
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(40, 8)), random.normal(size=40)
+    hp, hypermodel = (
+        keras_tuner.HyperParameters(),
+        artl.ARTLHyperModel(lambda _: network(features=8)),
+    )
+    for name, value in {"keep": 0.8, "order": 1, "strength": 1e-7}.items():
+        hp.Fixed(name, value)
+    model = hypermodel.build(hp)
+    hypermodel.fit(hp, model, x, y)
+    assert mse(model.predict(x), y) < 0.1 * y.var()
+
+
 def test_flags_follow_their_rows_when_a_dataset_is_reshuffled(curve):
     dataset = tf.data.Dataset.from_tensor_slices(curve[:2]).shuffle(200, seed=0).batch(50)
     hypermodel, hp = artl.ARTLHyperModel(), keras_tuner.HyperParameters()

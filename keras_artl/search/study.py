@@ -17,7 +17,7 @@ from keras_artl.search.problem import Problem
 from keras_artl.search.trials import Stint, Task
 from keras_artl.training.progress import Progress
 
-_STEPS, _WARM_UP_STEPS = 600, 1500
+_STEPS, _WARM_UP_STEPS, _CATCH_UP_STEPS = 600, 1500, 300
 
 
 class Study:
@@ -55,6 +55,9 @@ class Study:
         if not np.isfinite(expected).all():
             raise FloatingPointError("Training diverged in cross-validation.")
         score = trimmed_score(sample.source, sample.targets.bounded(expected), self._keeps)
+        # The final fit would trim a member's held-out rows first, just because they are new to it.
+        unfolded = task._replace(folds=np.full_like(task.folds, -1))
+        train_all(field, unfolded, Stint(max(1, round(_CATCH_UP_STEPS * effort)), 0.3))
         error = score / float(np.mean(self.problem.rows.targets.scale**2))
         # A row that the pilot explains is not wrong just because this trial is too stiff.
         found = replace(
