@@ -14,7 +14,7 @@ from benchmarks.tables import cached, show
 from keras_artl.arrays import Array
 
 Random = np.random.Generator
-Draw = Callable[[Array, Random], Array]
+type Draw = Callable[[Array, Random], Array]
 # `bias` and `error` are in noise sd. `interval` is the interval score over the true interval's.
 LIMITS = {
     "found": (0.95, 1),

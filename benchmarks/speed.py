@@ -43,7 +43,7 @@ class Line(NamedTuple):
     units: str = "s"
 
 
-Lines = Iterator[Line]
+type Lines = Iterator[Line]
 
 
 def seconds(work: Callable[..., Any], *args: Any, **kwargs: Any) -> float:

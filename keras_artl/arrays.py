@@ -3,15 +3,14 @@
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 # One tensor or array, or a dict of them.
-Nest = Any
-T = TypeVar("T")
+type Nest = Any
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -28,7 +27,7 @@ def in_chunks(function: Callable[[slice], Sequence[Any]], rows: int, size: int) 
     return joined
 
 
-def ahead(items: Iterator[T]) -> Iterator[T]:
+def ahead[T](items: Iterator[T]) -> Iterator[T]:
     """Yields the items, each made in another thread while the one before it is in use."""
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, items, None)

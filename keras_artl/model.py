@@ -604,7 +604,7 @@ class ARTLModel(keras.Model):
         return {"name": self.name, "network": network, **self._settings.config(), **state}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ARTLModel":
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> ARTLModel:
         """Makes an unfitted model from `get_config`."""
         network = keras.saving.deserialize_keras_object(config["network"], custom_objects)
         arguments = {**config, "network": network}

@@ -80,7 +80,7 @@ class FitResult:
     @classmethod
     def starting(
         cls, choice: Choice, problem: Problem, identity: Identity, settings: Settings
-    ) -> "FitResult":
+    ) -> FitResult:
         """Returns the fit at the start of its training, with the weights that were chosen."""
         rows, learner, *_ = problem
         aside = None if choice.set_aside is None else identity.places(choice.set_aside)
@@ -122,7 +122,7 @@ class FitResult:
         """Whether it can give intervals at the usual coverage."""
         return bool(self.calibrated and self.calibration and self.calibration.covers(COVERAGE))
 
-    def assembled(self, learner: Learner, present: keras.Layer | None = None) -> "FitResult":
+    def assembled(self, learner: Learner, present: keras.Layer | None = None) -> FitResult:
         """Returns the fit with a network: the `present` one if it will do."""
         network, stacks = learner.assemble(self.form, present)
         if not (network.built and network.weights):
@@ -138,7 +138,7 @@ class FitResult:
         """Says whether it can go on under these settings."""
         return self.selection.honours(settings) and settings.accepts(self.premises)
 
-    def continued(self, source: Source, resumed: bool) -> tuple["FitResult", Rows] | None:
+    def continued(self, source: Source, resumed: bool) -> tuple[FitResult, Rows] | None:
         """Returns the fit, ready for more training, if these are its rows.
 
         A stream cannot be recognised, so it counts only if a backup has `resumed` this fit.
@@ -151,7 +151,7 @@ class FitResult:
             return None
         return replace(self, identity=found[1], report=None), self.rows(found[0])
 
-    def tuned(self, source: Source) -> tuple["FitResult", Rows] | None:
+    def tuned(self, source: Source) -> tuple[FitResult, Rows] | None:
         """Returns the fit, ready for other rows, if they were read with its columns."""
         if source.fields is not self.encoder.fields or source.y.shape[1] != len(self.output_names):
             return None
@@ -159,13 +159,13 @@ class FitResult:
         result = replace(self.fine_tuning(), identity=Identity.of(source), set_aside=None)
         return result, self.rows(source)
 
-    def fine_tuning(self) -> "FitResult":
+    def fine_tuning(self) -> FitResult:
         """Returns the fit with its selection fixed. Its intervals follow the error from now on."""
         known = self.calibration if self.calibrated else None
         evidence = Evidence(known, np.array(self.selection.keeps), None) if known else None
         return replace(self, plan=replace(self.plan, tuned=True), evidence=evidence, report=None)
 
-    def same_as(self, other: "FitResult") -> bool:
+    def same_as(self, other: FitResult) -> bool:
         """Says whether both are stages of one fit."""
         ours, theirs = (
             (r.identity.digest, r.form, r.seed, r.targets.scale.tolist()) for r in (self, other)
@@ -185,7 +185,7 @@ class FitResult:
         kept = trimming.kept_count(self.selection.keeps, rows.source.counted.sum(axis=0)).numpy()
         return residuals, np.tile(np.maximum(np.sum(data[3], axis=0) - kept, 0), self.members.size)
 
-    def judged(self, rows: Rows, unseen: Rows | None, settings: Settings) -> "FitResult":
+    def judged(self, rows: Rows, unseen: Rows | None, settings: Settings) -> FitResult:
         """Returns the fit with a calibration and a report that describe the present weights."""
         expected = self.expect(rows)
         if not np.isfinite(expected).all():
@@ -213,7 +213,7 @@ class FitResult:
         result = replace(self, evidence=evidence, report=None if rows.source.stream else report)
         return result.with_noise(calibration, calibrated)
 
-    def with_noise(self, calibration: Calibration, calibrated: bool) -> "FitResult":
+    def with_noise(self, calibration: Calibration, calibrated: bool) -> FitResult:
         """Returns the fit with this calibration, and with its words in the selection."""
         warp, words = self.targets.warp, []
         for n, (name, judge) in enumerate(zip(self.output_names, calibration.judges, strict=True)):

@@ -28,7 +28,7 @@ class Settings:
     seed: int | None = None
 
     @classmethod
-    def checked(cls, arguments: Mapping[str, Any]) -> "Settings":
+    def checked(cls, arguments: Mapping[str, Any]) -> Settings:
         """Picks the settings out of a call's arguments, or says which is wrong."""
         given = {field.name: arguments[field.name] for field in fields(cls)}
         fixed = {k: v for k, v in given.items() if not (isinstance(v, str) and v == "auto")}
@@ -108,7 +108,7 @@ class FitOptions:
     validation_freq: Any = 1
 
     @classmethod
-    def checked(cls, arguments: Mapping[str, Any]) -> "FitOptions":
+    def checked(cls, arguments: Mapping[str, Any]) -> FitOptions:
         """Picks the options out of a call's arguments, or says which is wrong."""
         refuse(class_weight=arguments["class_weight"])
         return cls(**{field.name: arguments[field.name] for field in fields(cls)})
@@ -150,7 +150,7 @@ def _bounds(bounds: Any) -> list[Any]:
         valid = max(low.ndim, high.ndim) < 2 and not np.any(
             (low >= high) | (low == np.inf) | (high == -np.inf)
         )
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         valid = False
     if not valid or isinstance(bounds, str):
         raise ValueError(
@@ -164,7 +164,7 @@ def _corners(domain: Any) -> list[Any]:
     try:
         lower, upper = (np.asarray(corner, np.float64) for corner in domain)
         valid = bool(np.all(np.isfinite(upper - lower) & (lower <= upper)))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         valid = False
     if not valid:
         raise ValueError(

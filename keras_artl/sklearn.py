@@ -66,7 +66,7 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         self.verbose = verbose
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> "ARTLRegressor":
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> ARTLRegressor:
         """Fits a new model."""
         if y is None:
             raise ValueError("ARTLRegressor requires y to be passed, but the target y is None.")
@@ -88,7 +88,7 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
         predictions = self.model_.predict(self._checked(X, reset=False))
         return predictions[:, 0] if self._flat else predictions
 
-    def __sklearn_clone__(self) -> "ARTLRegressor":
+    def __sklearn_clone__(self) -> ARTLRegressor:
         # `fit` copies the network, so clones can share it.
         settings = self.get_params(deep=False)
         return type(self)(settings.pop("network"), **copy.deepcopy(settings))
@@ -116,7 +116,7 @@ class ARTLRegressor(RegressorMixin, BaseEstimator):
 class _Portable:
     """Copies and unpickles as the Keras object does, though its classes be unregistered."""
 
-    def __init__(self, layer: keras.Layer, seen: dict[int, "_Portable"]) -> None:
+    def __init__(self, layer: keras.Layer, seen: dict[int, _Portable]) -> None:
         self.layer, self.seen = layer, seen
 
     def __reduce__(self) -> tuple[Any, ...]:

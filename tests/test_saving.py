@@ -123,7 +123,6 @@ def test_every_kind_of_format_1_file_opens_and_resumes(name, options):
         model = artl.ARTLModel(seed=0)
         model.load_weights(FIXTURES / "format_1_built_in.weights.h5")
     else:
-        pytest.importorskip("keras", "3.16", "Keras cannot read the layers of a later Keras.")
         model = keras.saving.load_model(FIXTURES / f"format_1_{name}.keras")
     with np.load(FIXTURES / f"format_1_{name}.npz") as saved:
         for number, values in enumerate(outputs(model, GRID)):

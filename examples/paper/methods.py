@@ -13,7 +13,7 @@ from sklearn.svm import SVR
 
 import keras_artl as artl
 
-Predict = Callable[[np.ndarray], Any]
+type Predict = Callable[[np.ndarray], Any]
 
 
 class Plan(NamedTuple):

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from keras_artl.arrays import Array
 
-Kind = Literal["number", "flag", "date", "text", "category"]
+type Kind = Literal["number", "flag", "date", "text", "category"]
 _EPOCH = datetime.datetime(1970, 1, 1)
 _PLAIN_NUMBER = re.compile(r"[-+.0-9eE]+")
 
@@ -31,7 +31,7 @@ class Column(NamedTuple):
     form: str = ""
 
 
-Table = dict[str, Column]
+type Table = dict[str, Column]
 ZONED, DURATIONS, NUMBERS = "dates with a time zone", "durations", "numbers"
 
 
@@ -125,7 +125,7 @@ def _read_column(data: Any, where: str, labelled: bool = False) -> Column:
     )
 
 
-def _from_series(series: "nw.Series[Any]", where: str, labelled: bool) -> Column:
+def _from_series(series: nw.Series[Any], where: str, labelled: bool) -> Column:
     dtype = series.dtype
     if labelled or dtype in (nw.Categorical, nw.Enum):
         return _labels(series.to_list(), (len(series),), where)
@@ -180,7 +180,7 @@ def _labels(items: list[Any], shape: tuple[int, ...], where: str) -> Column:
     return Column("category", texts, NUMBERS * any(c.kind == "number" for c in cells.values()))
 
 
-def _label(item: Any, cell: "_Cell") -> str:
+def _label(item: Any, cell: _Cell) -> str:
     if cell.kind in (None, "text"):
         return cell.value if cell.kind else ""
     if cell.kind == "flag" or (isinstance(item, Integral) and not cell.form):

@@ -31,7 +31,7 @@ class Doubt:
     levels: Array
 
     @classmethod
-    def fit(cls, encoder: Encoder, packed: Array, z: Array, counted: Array) -> "Doubt":
+    def fit(cls, encoder: Encoder, packed: Array, z: Array, counted: Array) -> Doubt:
         """Measures the effects on warped targets `z`, of which some may be wrong."""
         rows = additive.spaced(len(z), packed[0].size)
         rows = np.union1d(rows, counted.argmax(axis=0))

@@ -71,7 +71,7 @@ class Encoder:
     codes: bool = False
 
     @classmethod
-    def fit(cls, source: Source, settings: Settings, standardize: bool, bend: bool) -> "Encoder":
+    def fit(cls, source: Source, settings: Settings, standardize: bool, bend: bool) -> Encoder:
         """Measures the used rows. With `bend`, skewed channels get a log-like copy."""
         values, used = source.values, source.used
         fields = [with_levels(*pair, used) for pair in zip(source.fields, values, strict=True)]
@@ -90,7 +90,7 @@ class Encoder:
         limits = (floor, ceiling, fill, reach, continuous > 0)
         return cls(fields, centre, scale, *limits, np.flatnonzero(marked), bent, table[14:, bent])
 
-    def without_markers(self) -> "Encoder":
+    def without_markers(self) -> Encoder:
         """Returns an encoder that puts missing values below the range, and adds no features."""
         fill, lower, upper = self.fill.copy(), self.reach.lower, self.reach.upper
         fill[self.marked] = (lower - np.maximum((upper - lower) / 4, 1))[self.marked]

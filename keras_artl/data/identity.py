@@ -27,7 +27,7 @@ class Identity:
     ranks: Array | None
 
     @classmethod
-    def of(cls, source: Source, like: "Identity | None" = None) -> "Identity":
+    def of(cls, source: Source, like: Identity | None = None) -> Identity:
         """Names the rows, in the way of `like` if the two are to be compared."""
         shuffled, salt = (like.shuffled, like.salt) if like else (bool(source.stream_batch), 0)
         arrays = [a for a in (*source.values, source.y, source.sample_weight) if a is not None]
@@ -35,16 +35,14 @@ class Identity:
         return cls.of_hashes(hashes, source.groups, shuffled, salt)
 
     @classmethod
-    def of_hashes(
-        cls, hashes: Array, groups: Array | None, shuffled: bool, salt: int
-    ) -> "Identity":
+    def of_hashes(cls, hashes: Array, groups: Array | None, shuffled: bool, salt: int) -> Identity:
         """Names the rows that have these hashes."""
         ranks = np.argsort(np.argsort(hashes, kind="stable")) if shuffled else None
         digest = hashlib.sha256((np.sort(hashes) if shuffled else hashes).data)
         digest.update(b"" if groups is None else groups.tobytes())
         return cls(digest.hexdigest(), shuffled, salt, ranks)
 
-    def find(self, source: Source) -> tuple[Source, "Identity"] | None:
+    def find(self, source: Source) -> tuple[Source, Identity] | None:
         """If these are the rows, returns them as they were first ordered, and their identity."""
         found = Identity.of(source, self)
         if found.digest != self.digest:

@@ -37,7 +37,7 @@ class Inputs:
     levels = ()
 
     @classmethod
-    def fit(cls, source: Source, scaled: list[bool]) -> "Inputs":
+    def fit(cls, source: Source, scaled: list[bool]) -> Inputs:
         """Measures some of the used rows."""
         channels = []
         for f, values in zip(source.fields, source.values, strict=True):
@@ -83,7 +83,7 @@ class Inputs:
             tf.TensorSpec([None, *f.shape], d) for f, d in zip(self.fields, dtypes, strict=True)
         ]
 
-    def sampler(self, corners: object, seed: int) -> "Between":
+    def sampler(self, corners: object, seed: int) -> Between:
         """Returns the sampler of the penalty's points."""
         return Between(self, seed)
 

@@ -18,9 +18,9 @@ from keras_artl.limits import MAX_OUTPUTS, MIN_ROWS, check_count
 _UNUSABLE = "`y` has no usable target: each is NaN or has a `sample_weight` of zero."
 
 # The fields and the outputs' names, where they are not to be inferred.
-Known = tuple[list[Field] | None, list[str] | None]
+type Known = tuple[list[Field] | None, list[str] | None]
 # It is given x, and whether that is streamed.
-Expect = Callable[[Any, bool], Known]
+type Expect = Callable[[Any, bool], Known]
 
 
 def read_features(x: Any, known: list[Field]) -> list[Array]:

@@ -16,7 +16,7 @@ from keras_artl.data.targets import TargetScale
 MOST_SAMPLED = 20_000
 _VALUES_AN_OUTPUT = 20
 
-AnyEncoder = Encoder | Inputs
+type AnyEncoder = Encoder | Inputs
 
 
 class Batch(NamedTuple):
@@ -53,7 +53,7 @@ class Rows:
     packed: Nest
 
     @classmethod
-    def of(cls, source: Source, encoder: AnyEncoder, targets: TargetScale) -> "Rows":
+    def of(cls, source: Source, encoder: AnyEncoder, targets: TargetScale) -> Rows:
         """Encodes the features of every row."""
         return cls(source, encoder, targets, encoder.pack_all(source.values))
 
@@ -67,7 +67,7 @@ class Rows:
         """What the encoder receives."""
         return self.encoder.tensors(self.source.values, slice(None))
 
-    def doubting(self, trusted: Array) -> "Rows":
+    def doubting(self, trusted: Array) -> Rows:
         """Returns the rows with the `Doubt` that their `trusted` targets give."""
         if isinstance(self.encoder, Inputs):
             return self
@@ -87,7 +87,7 @@ class Rows:
         weights *= self.targets.emphasis
         return weights
 
-    def take(self, numbers: Array | slice) -> "Rows":
+    def take(self, numbers: Array | slice) -> Rows:
         """Returns some of the rows."""
         packed = tf.nest.map_structure(
             lambda part: part[numbers] if isinstance(numbers, slice) else tf.gather(part, numbers),

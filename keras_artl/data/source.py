@@ -72,7 +72,7 @@ class Source:
         # A date that most rows hold is a default, and would make one fold of them all.
         return blocks if np.bincount(blocks).max() <= len(blocks) / 2 else None
 
-    def take(self, rows: slice | Array) -> "Source":
+    def take(self, rows: slice | Array) -> Source:
         """Returns some of the rows."""
         return replace(
             self,
@@ -84,7 +84,7 @@ class Source:
         )
 
     @staticmethod
-    def joined(parts: list["Source"]) -> "Source":
+    def joined(parts: list[Source]) -> Source:
         """Returns the rows of all the parts, without their labels."""
         every = zip(*((p.y, p.sample_weight, p.groups, *p.values) for p in parts), strict=True)
         whole: list[Any] = [
@@ -95,17 +95,17 @@ class Source:
             parts[0], values=values, y=y, sample_weight=weights, groups=groups, index=None
         )
 
-    def with_outputs(self, names: list[str]) -> "Source":
+    def with_outputs(self, names: list[str]) -> Source:
         """Returns the outputs in the order of these names if they have them, and else renamed."""
         own = self.output_names
         order = [own.index(name) for name in names] if set(own) == set(names) else slice(None)
         return replace(self, y=self.y[:, order], output_names=names)
 
-    def without(self, rows: Array) -> "Source":
+    def without(self, rows: Array) -> Source:
         """Returns the same rows, of which the marked ones count nowhere."""
         return replace(self, y=np.where(rows[:, None], np.nan, self.y))
 
-    def split(self, share: float) -> tuple["Source", "Source"]:
+    def split(self, share: float) -> tuple[Source, Source]:
         """Sets the last rows aside for validation, as Keras does."""
         cut = math.floor(len(self.y) * (1 - check_number("validation_split", share, 0, 1)))
         first, last = self.take(slice(cut)), self.take(slice(cut, None))

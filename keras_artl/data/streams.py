@@ -21,7 +21,7 @@ _SAMPLE_ROWS, _SAMPLE_BYTES, _WINDOW_BYTES = 20_000, 2**25, 2**24
 _FEWEST_ROWS, _MOST_STEPS = 128, 128
 
 # Takes this worker's arrays, and returns those of every worker.
-Exchange = Callable[[list[Array]], list[list[Array]]]
+type Exchange = Callable[[list[Array]], list[list[Array]]]
 
 
 class Part(NamedTuple):
@@ -30,7 +30,7 @@ class Part(NamedTuple):
     given: tuple[Nest, ...]
 
     @classmethod
-    def joined(cls, parts: list["Part"]) -> "Part":
+    def joined(cls, parts: list[Part]) -> Part:
         """Returns the rows of all the parts."""
         columns = list(zip(*(part.leaves for part in parts), strict=True))
         if len(shapes := {tuple(leaf.shape[1:] for leaf in p.leaves) for p in parts}) > 1:
@@ -64,11 +64,11 @@ class Part(NamedTuple):
         x, y, weights = (*self.given, None, None)[:3]
         return x, y, weights
 
-    def like(self, leaves: list[Array]) -> "Part":
+    def like(self, leaves: list[Array]) -> Part:
         """Returns other arrays in the same arrangement."""
         return Part(tf.nest.pack_sequence_as(self.given, leaves))
 
-    def take(self, rows: Array | slice) -> "Part":
+    def take(self, rows: Array | slice) -> Part:
         """Returns some of the rows."""
         return self.like([leaf[rows] for leaf in self.leaves])
 

@@ -37,7 +37,7 @@ class Support:
     piled: tuple[bool, bool] = (False, False)
 
     @classmethod
-    def find(cls, y: Array, bounds: tuple[float, float] | None, clean: bool = True) -> "Support":
+    def find(cls, y: Array, bounds: tuple[float, float] | None, clean: bool = True) -> Support:
         """Measures targets. Unless they are `clean`, almost half may lie beyond the bounds."""
         values, counts = np.unique(y, return_counts=True)
         step, offset = _lattice(values, counts)
@@ -61,7 +61,7 @@ class Support:
             ceiling = ceiling if ceiling < np.inf else -_crowded_floor(-y)
         return (floor, ceiling) if floor < ceiling else (-np.inf, np.inf)
 
-    def covering(self, y: Array, bounds: tuple[float, float] | None) -> "Support":
+    def covering(self, y: Array, bounds: tuple[float, float] | None) -> Support:
         """Returns itself, unless more targets than it was found from reach past its bounds."""
         return self.find(y, bounds) if self.beyond(y).any() else self
 

@@ -71,7 +71,7 @@ class TargetScale:
     doubt: Doubt | None = None
 
     @classmethod
-    def of(cls, source: Source, standardize: bool, warp: Warp | None = None) -> "TargetScale":
+    def of(cls, source: Source, standardize: bool, warp: Warp | None = None) -> TargetScale:
         """Uses the middle of the counted targets, and their median absolute deviation."""
         outputs = source.y.shape[1]
         if not standardize:
@@ -80,7 +80,7 @@ class TargetScale:
         centre, scale = np.array([robust.middle_and_scale(z[rows]) for z, rows in columns]).T
         return cls(centre, scale, warp)
 
-    def within(self, supports: list[Support], settings: Settings) -> "TargetScale":
+    def within(self, supports: list[Support], settings: Settings) -> TargetScale:
         """Returns the scale with these bounds. Unless it scales y, only stated ones apply."""
         if not settings.standardize and settings.bounds is None:
             return self

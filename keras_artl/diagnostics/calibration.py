@@ -26,7 +26,7 @@ class Calibration:
     within: list[Array]
 
     @classmethod
-    def of(cls, judges: list[Judge], rows: Rows, expected: Array, clean: Array) -> "Calibration":
+    def of(cls, judges: list[Judge], rows: Rows, expected: Array, clean: Array) -> Calibration:
         """Takes the scores of the `clean` targets, in a sample of the rows."""
         some = rows.sample(np.random.default_rng(0))
         outputs = panel.readings(rows.take(some), expected[some])
@@ -37,12 +37,12 @@ class Calibration:
         return cls(judges, scores, [np.arange(1, len(s) + 1) for s in scores]).binned()
 
     @classmethod
-    def on_unseen(cls, judges: list[Judge], rows: Rows, expected: Array) -> "Calibration":
+    def on_unseen(cls, judges: list[Judge], rows: Rows, expected: Array) -> Calibration:
         """Takes the noise and the scores from rows that the networks did not see, dirty or not."""
         judges = panel.refit(judges, rows, expected)
         return cls.of(judges, rows, expected, panel.report(judges, rows, expected).clean)
 
-    def binned(self) -> "Calibration":
+    def binned(self) -> Calibration:
         """Rounds the bounds up to a grid, so that they are no longer the rows' own residuals.
 
         The grid passes through the bound of the usual coverage, which thus stays as it is.
@@ -101,7 +101,7 @@ class Evidence:
     clean: Array
     fitted: Array | None
 
-    def follow(self, rows: Rows, expected: Array) -> tuple["Evidence", Calibration]:
+    def follow(self, rows: Rows, expected: Array) -> tuple[Evidence, Calibration]:
         """Returns a calibration for a model that now expects this of its training rows.
 
         No row is unseen any more, so the error on new rows is inferred. A rise in the training

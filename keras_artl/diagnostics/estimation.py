@@ -154,7 +154,7 @@ def estimate(
     return fits[best].result(states[best]), states[best].likelihood
 
 
-def _likeliest(*states: "_State") -> "_State":
+def _likeliest(*states: _State) -> _State:
     return max(states, key=lambda state: state.likelihood)
 
 

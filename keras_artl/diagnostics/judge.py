@@ -37,7 +37,7 @@ class Readings(NamedTuple):
     trends: tuple[int, ...] = ()
     blocks: Array | None = None
 
-    def take(self, rows: Array) -> "Readings":
+    def take(self, rows: Array) -> Readings:
         """Returns some of the rows."""
         parts: list[Any] = [part[rows] if isinstance(part, np.ndarray) else part for part in self]
         return Readings(*parts)
@@ -80,7 +80,7 @@ class Cells(NamedTuple):
     high: Array
 
     @classmethod
-    def of(cls, y: Array, support: Support, warp: Warp) -> "Cells":
+    def of(cls, y: Array, support: Support, warp: Warp) -> Cells:
         """A rounded reading spans half a step each way, and one at a bound all that is beyond."""
         z, half = warp(y), support.step / 2
         low = where(y == support.floor, -np.inf, warp(y - half) if half else z)
@@ -130,7 +130,7 @@ class Judge:
     mixture: Mixture
     least: float
 
-    def wary(self, strays: float) -> "Judge":
+    def wary(self, strays: float) -> Judge:
         """Returns a judge that expects at least this share of stray mistakes."""
         return replace(self, mixture=replace(self.mixture, strays=max(self.mixture.strays, strays)))
 

@@ -21,7 +21,7 @@ class RowLabels:
     index: Any = None
 
     @classmethod
-    def of(cls, index: Any) -> "RowLabels | None":
+    def of(cls, index: Any) -> RowLabels | None:
         """Takes an index apart."""
         if index is None:
             return None

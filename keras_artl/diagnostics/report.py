@@ -47,7 +47,7 @@ class OutlierReport:
     labels: RowLabels | None
 
     @classmethod
-    def joined(cls, parts: list["OutlierReport"]) -> "OutlierReport":
+    def joined(cls, parts: list[OutlierReport]) -> OutlierReport:
         """Returns one report of all the parts' rows. Only a single part may have labels."""
         if len(parts) == 1:
             return parts[0]

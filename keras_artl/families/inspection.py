@@ -97,7 +97,7 @@ def stacks_up(network: keras.Layer, x: tf.Tensor, settings: Settings) -> bool:
     try:
         on_batch = tf.function(stacks.Copies(network, 2).on_batch)
         on_batch.get_concrete_function(tf.TensorSpec([4, *x.shape[1:]]))
-    except (ValueError, NotImplementedError):
+    except ValueError, NotImplementedError:
         return False
     finally:
         logger.removeFilter(silence)

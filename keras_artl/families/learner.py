@@ -77,7 +77,7 @@ class Plan:
 class Suited(NamedTuple):
     """A learner that has seen the rows, and how they are to be scaled."""
 
-    learner: "Learner"
+    learner: Learner
     encoder: AnyEncoder
     targets: TargetScale
     plan: Plan

@@ -51,7 +51,7 @@ class Family:
     ramps: int = 0
 
     @classmethod
-    def named(cls, name: str, width: int) -> "Family":
+    def named(cls, name: str, width: int) -> Family:
         """Returns "table", "smooth", "steps" or "waves" at a given width."""
         half = width // 2
         return {

@@ -46,7 +46,7 @@ def initial_weights(
         w["fixed_ramps"][:], reach = lines, 2 * np.sqrt(max(2 * np.square(gains).sum(), 1))
     if levels:
         counts = [np.bincount(c, minlength=n)[:n] for c, n in zip(codes.T, levels, strict=True)]
-        shares = np.concatenate([own / max(own.sum(), 1) for own in counts])
+        shares = np.concatenate([own / max(int(own.sum()), 1) for own in counts])
         w["fixed_levels"][:] = np.column_stack(
             [_LEVEL_GAIN * np.repeat(code_gains, levels), shares]
         )

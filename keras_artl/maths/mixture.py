@@ -75,7 +75,7 @@ class Mixture:
     swaps: float = 0.0
     span: float = 1.0
 
-    def at(self, sd: float) -> "Mixture":
+    def at(self, sd: float) -> Mixture:
         """Returns the same law, with its lumps in scores of another σ."""
         return replace(self, lumps=self.lumps + [0, np.log(self.unit / sd), 0], unit=sd)  # noqa: RUF005
 
@@ -127,7 +127,7 @@ class Mixture:
         """The share of rows that are not mistakes."""
         return float(1 - self.strays - self.lumps[:, 0].sum() - self.swaps)
 
-    def refitted(self, scores: Array, sd: Array, posteriors: Array) -> "Mixture":
+    def refitted(self, scores: Array, sd: Array, posteriors: Array) -> Mixture:
         """Returns the mistakes that best explain each row's `posteriors`, ordered as `mistakes`."""
         logs, lumps = (
             np.log(np.clip(np.abs(scores), 1e-3, FARTHEST) * sd / self.unit),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-Count = tf.Tensor | int
+type Count = tf.Tensor | int
 
 
 def kept_count(keep: Any, rows: Any) -> tf.Tensor:

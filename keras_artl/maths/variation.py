@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_artl.arrays import Nest
 from keras_artl.limits import MAX_ORDER, check_count, check_number
 
-Function = Callable[[Nest], tf.Tensor]
+type Function = Callable[[Nest], tf.Tensor]
 
 
 class Domain(NamedTuple):
@@ -50,7 +50,7 @@ class Sampler(NamedTuple):
     seed: tf.Tensor
 
     @classmethod
-    def over(cls, domain: Domain, seed: Any) -> "Sampler":
+    def over(cls, domain: Domain, seed: Any) -> Sampler:
         """Returns a sampler of Ω."""
         lower, upper, continuous = (
             np.concatenate([np.ravel(part) for part in tf.nest.flatten(nest)]) for nest in domain

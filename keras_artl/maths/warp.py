@@ -58,7 +58,7 @@ class Warp:
         return y + (z - inside) / self.slope(y)
 
     @classmethod
-    def joined(cls, warps: list["Warp"]) -> "Warp | None":
+    def joined(cls, warps: list[Warp]) -> Warp | None:
         """Returns one warp for a table whose columns have these, unless all are plain."""
         table: Array = np.array([[w.origin, w.knee, w.power, w.low, w.high] for w in warps])
         return None if all(warp.plain for warp in warps) else cls(*table.T)

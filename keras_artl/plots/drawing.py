@@ -32,7 +32,7 @@ class Column(NamedTuple):
     values: Array
 
     @classmethod
-    def every(cls, fields: list[Field], values: list[Array]) -> list["Column | None"]:
+    def every(cls, fields: list[Field], values: list[Array]) -> list[Column | None]:
         """Returns each column, or `None` for one that has several values a row."""
         found, names = [], iter(usual.names(fields))
         for f, array in zip(fields, values, strict=True):
@@ -42,7 +42,7 @@ class Column(NamedTuple):
                 found.append(column if table.shape[1] == usual.width(f) else None)
         return found
 
-    def folded(self, heights: Array) -> "Column":
+    def folded(self, heights: Array) -> Column:
         """Returns a date as its place in a cycle, if the `heights` follow that more closely."""
         views, zone = [self], " (UTC)" * (self.field.form == ZONED)
         for cycle, period in self.field.cycles.items():
@@ -51,7 +51,7 @@ class Column(NamedTuple):
             views.append(Column(name, Field(name, "number"), (self.values + start) % period / unit))
         return min(views, key=lambda view: _spread(view.values, heights)) if views[1:] else self
 
-    def laid(self, heights: Array, points: int) -> "Laid":
+    def laid(self, heights: Array, points: int) -> Laid:
         """Places the rows on an axis. The commonest labels stand in order of their `heights`."""
         if usual.is_label(self.field):
             levels, own, counts = np.unique(self.values, return_inverse=True, return_counts=True)

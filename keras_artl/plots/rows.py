@@ -208,7 +208,7 @@ def _curve(
     pinned, label = np.clip(observed, min(view), max(view)), "flagged, off the scale"
     for marker, rows in (("^", observed > pinned), ("v", observed < pinned)):
         if rows.any():
-            style = _dots(rows.sum()) | {"marker": marker, "color": "tab:red", "label": label}
+            style = _dots(int(rows.sum())) | {"marker": marker, "color": "tab:red", "label": label}
             ax.scatter(across.rows[rows], pinned[rows], **style)
             label = "_once in the legend is enough"
     _scatter(ax, across.rows, np.where(observed == pinned, observed, np.nan), flags)

@@ -15,8 +15,8 @@ from keras_artl.saving.files import AnyPath, staged
 
 _MARKS, _STALE = ("saved_model.pb", "variables/variables.index"), ("fingerprint.pb",)
 
-Reply = dict[str, tf.Tensor]
-Specs = dict[str, tf.TensorSpec]
+type Reply = dict[str, tf.Tensor]
+type Specs = dict[str, tf.TensorSpec]
 
 
 def write(result: FitResult, path: AnyPath) -> None:

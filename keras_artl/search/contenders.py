@@ -39,7 +39,7 @@ class Contender:
     @classmethod
     def of(
         cls, learner: Learner, recipe: Recipe, settings: Settings, task: Task, trims: bool = False
-    ) -> "Contender":
+    ) -> Contender:
         """Returns a contender that has no members yet."""
         name, order, power, *_ = recipe
         folds = int(task.folds.max()) + 1
@@ -81,13 +81,13 @@ class Contender:
         strength, decay = float(self.strengths[rung]), float(self.decays[rung])
         return Candidate(*kind, strength, decay, error, share, refined)
 
-    def at(self, picks: list[tuple["Contender", int]]) -> "Contender":
+    def at(self, picks: list[tuple[Contender, int]]) -> Contender:
         """Returns a copy with only the middle one of its picked rungs."""
         rungs = [rung for contender, rung in picks if contender is self]
         middle = np.array([rungs[len(rungs) // 2]])
         return replace(self, weights=self.members(middle), rungs=self.rungs[middle])
 
-    def redesigned(self, task: Task, **changes: Any) -> "Contender":
+    def redesigned(self, task: Task, **changes: Any) -> Contender:
         """Returns a copy that trains through other trials."""
         design = self.design._replace(**changes)
         return replace(self, design=design, trials=Trials.of(design, task.x.shape[1:]))

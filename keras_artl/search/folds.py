@@ -28,7 +28,7 @@ def assign_folds(
     twins = np.unique(rows.view(f"V{rows[0].nbytes}"), return_inverse=True)[1].reshape(-1)
     given = np.arange(len(x)) if groups is None else groups
     pieces = _joined([given, twins, *runs.T])
-    if np.bincount(pieces).max() > max(len(x) / 2, np.bincount(given).max()):
+    if np.bincount(pieces).max() > max(len(x) / 2, int(np.bincount(given).max())):
         pieces = _joined([given])
     sizes = np.bincount(pieces)
     shuffled = random.permutation(len(sizes))

@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     @classmethod
     def of(
         cls, source: Source, suited: Suited, settings: Settings, seed: int, converges: bool = True
-    ) -> "Problem":
+    ) -> Problem:
         """Scales the rows. Its `standardize` then says only whether the targets may be rescaled."""
         learner, encoder, targets, plan = suited
         settings = replace(settings, standardize=plan.scaled[-1])

@@ -41,7 +41,7 @@ class Task(NamedTuple):
     @classmethod
     def of(
         cls, rows: Rows, trust: Array, folds: Array, sampler: Sampler, curved: bool = False
-    ) -> "Task":
+    ) -> Task:
         """Each target's weight is multiplied by its `trust`. `curved` is as in `general_link`."""
         weights = rows.weights * trust
         y, link = np.where(weights > 0, rows.y, 0), rows.targets.general_link(curved)
@@ -85,7 +85,7 @@ class Trials:
         self._at = Graph(lambda x, _: [tf.transpose(self._members.at(x), [1, 0, 2])])
 
     @staticmethod
-    def of(design: Design, shape: tuple[int, ...]) -> "Trials":
+    def of(design: Design, shape: tuple[int, ...]) -> Trials:
         """Returns trials. A few small ones are kept, so that later fits trace nothing."""
         shared = design.learner.generates and math.prod(shape) <= _WIDEST_SHARED
         return _shared(design) if shared else Trials(design)

@@ -18,8 +18,8 @@ from keras_artl.training.feeds import SHORT_EPOCH, Feed, Held, Layout
 from keras_artl.training.guide import Guide
 from keras_artl.training.loop import Graph, Pacer, repeat
 
-Unpack = Callable[[Nest], Nest]
-Values = dict[str, Any]
+type Unpack = Callable[[Nest], Nest]
+type Values = dict[str, Any]
 
 
 class Pilot(Protocol):

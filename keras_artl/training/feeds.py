@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(
         cls, source: Source, options: FitOptions, replica_count: int, smallest: int = 128
-    ) -> "Layout":
+    ) -> Layout:
         """By default, batches grow eightfold from the `smallest` with the rows, and are even."""
         used, stream = len(source.used), source.stream
         even = math.ceil(used / math.ceil(used / np.clip(used // 64, smallest, 8 * smallest)))
@@ -143,4 +143,4 @@ class Streamed(NamedTuple):
                 yield window.take(rows).tensors(), self.layout.batches(order)
 
 
-Feed = Held | Streamed
+type Feed = Held | Streamed

@@ -26,7 +26,7 @@ class Logs:
     variation: keras.Metric
     given: list[Any]
 
-    def __init__(self, metrics: Any, earlier: "Logs | None") -> None:
+    def __init__(self, metrics: Any, earlier: Logs | None) -> None:
         listed = [] if metrics is None else keras.tree.flatten(metrics)
         if earlier and any(metric is earlier.variation for metric in listed):
             # KerasTuner compiles again with `model.metrics`.

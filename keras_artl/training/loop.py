@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorflow as tf
 
-T = TypeVar("T")
 _CALL_SECONDS = 0.3
 
 
@@ -56,7 +55,7 @@ class Traces:
     def __init__(self) -> None:
         self._kept: dict[str, tuple[object, Sequence[object], Any]] = {}
 
-    def get(
+    def get[T](
         self, name: str, make: Callable[[], T], *captured: object, settings: Hashable = ()
     ) -> T:
         """Returns what `make` returned, calling it again if any other argument has changed."""

@@ -18,7 +18,7 @@ from keras_artl.optimizer import SCRATCH, SGSD
 from keras_artl.training import xi
 
 Optimizer = keras.optimizers.Optimizer
-Rate = float | str | None
+type Rate = float | str | None
 
 
 @dataclass(frozen=True)

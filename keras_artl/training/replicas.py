@@ -7,12 +7,10 @@ gathered, so each replica keeps its own identical copy of ξ and of the trimming
 import io
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
-
-T = TypeVar("T")
 
 
 def count() -> int:
@@ -131,13 +129,13 @@ def _from_each(gather: Callable[[tf.Tensor], Any], arrays: dict[str, Any]) -> li
     return loaded
 
 
-def run(strategy: tf.distribute.Strategy, function: Callable[..., T], *arguments: Any) -> T:
+def run[T](strategy: tf.distribute.Strategy, function: Callable[..., T], *arguments: Any) -> T:
     """Runs `function` on every replica, and returns what the first local one returned."""
     first: T = strategy.experimental_local_results(strategy.run(function, arguments))[0]
     return first
 
 
-def locally(work: Callable[[], T]) -> T:
+def locally[T](work: Callable[[], T]) -> T:
     """Runs `work` outside any strategy's scope, which belongs to the thread that entered it."""
     if not tf.distribute.has_strategy():
         return work()
