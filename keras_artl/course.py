@@ -20,10 +20,10 @@ from keras_artl.settings import FitOptions, Settings
 from keras_artl.training import callbacks
 from keras_artl.training.feeds import Feed, Held, Layout, Streamed
 
-# A search or an earlier fit hands over trained members, which a full learning rate would scatter.
+# A search, a head start or an earlier fit hands over trained members, which a full rate scatters.
 _RATE_WHEN_TRAINED = 0.3
-# Under a higher rate, one step moves the predictions by more than the noise that is kept.
-_HIGHEST_WATCHED_RATE = 0.004
+# Under a higher rate, one small batch moves the predictions by more than the noise that is kept.
+_HIGHEST_SMALL_BATCH_RATE = 0.004
 # A rate that may never be annealed is lower, or the fit would end on a noisy step.
 _RATE_UNCOOLED = 0.2
 # A fit that finds its own length ends after this many steps, or this many epochs if that is more.
@@ -114,9 +114,12 @@ class Course:
 
     def schedule(self, optimizer: SGSD, usual_rate: float, first_epoch: int) -> None:
         """Anneals the learning rate over the epochs, or holds it until their number is known."""
-        result, steps = self.result, self.feed.steps
-        peak = min(result.plan.rate or usual_rate, _HIGHEST_WATCHED_RATE if self._chooses else 1)
-        peak *= _RATE_WHEN_TRAINED if result.selection.candidates or result.plan.tuned else 1
+        plan, steps = self.result.plan, self.feed.steps
+        peak = plan.rate or usual_rate
+        if plan.once and (self._chooses or plan.ahead):
+            peak = min(peak, _HIGHEST_SMALL_BATCH_RATE)
+        if self.result.selection.candidates or plan.ahead or plan.tuned:
+            peak *= _RATE_WHEN_TRAINED
         if callbacks.sets_learning_rate(self._options.callbacks):
             optimizer.anneal(peak, 0)
         elif steps and not self._open_ended:

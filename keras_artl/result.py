@@ -85,7 +85,8 @@ class FitResult:
         rows, learner, *_ = problem
         aside = None if choice.set_aside is None else identity.places(choice.set_aside)
         scaling = (rows.encoder, choice.targets, rows.source.output_names, choice.selection)
-        found = (learner.initial, problem.plan, choice.evidence, choice.report)
+        plan = replace(problem.plan, ahead=choice.ahead)
+        found = (learner.initial, plan, choice.evidence, choice.report)
         result = cls(
             *scaling,
             settings.premises,

@@ -65,12 +65,16 @@ def test_the_report_says_how_sure_it_is_and_why(mixed):
     np.testing.assert_array_equal(table["upper_low_counts"], report.upper[:, 0])
 
 
+@pytest.mark.parametrize(("draw", "seed"), [(0, 0), (1, 3)])
 @pytest.mark.parametrize(("own", "large"), [(False, False), (True, False), (True, True)])
-def test_a_fixed_keep_reaches_the_trimmed_optimum_with_nearly_half_raised(own, large, monkeypatch):
+def test_a_fixed_keep_reaches_the_trimmed_optimum_with_nearly_half_raised(
+    own, large, draw, seed, monkeypatch
+):
     if large:
         monkeypatch.setattr("keras_artl.families.inspection._MOST_STACKED_WEIGHTS", 0)
-    x, y, wrong, _ = drawn("raised_45")
-    model = fitted(fixed(network(features=3) if own else None, keep=0.52, strength=1e-3), x, y)
+    x, y, wrong, _ = drawn("raised_45", draw)
+    model = fixed(network(features=3) if own else None, keep=0.52, strength=1e-3, seed=seed)
+    model.fit(x, y, verbose=0)
     assert mse(model.predict(x), wave(x)) < 0.1**2
     assert np.mean(model.outliers().mask != wrong) < 0.02
 

@@ -65,6 +65,7 @@ class Plan:
         once: Whether it is too dear to cross-validate, so that λ and h are chosen as it trains.
         tuned: Whether it has gone on to rows other than those of its search.
         saw_all: Whether a fit in one run has trained on every row, beside validation rows.
+        ahead: Whether its weights come from a head start.
     """
 
     scaled: list[bool]
@@ -72,6 +73,7 @@ class Plan:
     once: bool = False
     tuned: bool = False
     saw_all: bool = False
+    ahead: bool = False
 
 
 class Suited(NamedTuple):

@@ -45,7 +45,7 @@ _RECORDS: dict[str, tuple[type, str]] = {
         "fields centre scale floor ceiling fill reach continuous marked bent bends codes",
     ),
     "inputs": (Inputs, "fields channels scaled"),
-    "plan": (Plan, "scaled rate once tuned saw_all"),
+    "plan": (Plan, "scaled rate once tuned saw_all ahead"),
     "reach": (Reach, "lower upper gaps groups company room"),
     "fields": (Field, "name kind shape levels shares cycles rows form"),
     "targets": (TargetScale, "centre scale warp bounds emphasis doubt"),
@@ -68,7 +68,7 @@ _RECORDS: dict[str, tuple[type, str]] = {
     ),
     "labels": (RowLabels, "levels names zones dtypes"),
     "rates": (Rates, "given left"),
-    "choice": (Choice, "selection weights targets seed set_aside evidence report"),
+    "choice": (Choice, "selection weights targets seed set_aside evidence report ahead"),
 }
 
 

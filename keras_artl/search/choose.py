@@ -48,6 +48,7 @@ class Choice:
         evidence: From out-of-fold residuals. `None` without a search, or where the rows so
             outnumber the weights that the final fit's own residuals are as honest.
         report: The verdict on the training rows that goes with `evidence`.
+        ahead: Whether the weights come from a head start.
     """
 
     selection: Selection
@@ -57,6 +58,7 @@ class Choice:
     set_aside: Array | None = None
     evidence: Evidence | None = None
     report: OutlierReport | None = None
+    ahead: bool = False
 
 
 def choose(problem: Problem, progress: Progress) -> Choice:
@@ -81,10 +83,12 @@ def choose(problem: Problem, progress: Progress) -> Choice:
     enough = sample.source.counted.sum(0).min() >= MIN_SEARCH_ROWS
     # The scout reads only tables, and a watched fit has a start of its own.
     scouted = not (settings.searches or tensors.are_inputs(source.fields))
+    ahead = None
     if converges and enough and scouted and settings.keep != 1:
-        weights = head_start(problem, sample, block, weights)
+        ahead = head_start(problem, sample, block, weights)
     selection = Selection([block], [settings.keep or settings.max_keep] * source.y.shape[1])
-    return Choice(selection, [weights], sample.targets, seed, _or_none(_outside(supports, source)))
+    aside = _or_none(_outside(supports, source))
+    return Choice(selection, [ahead or weights], sample.targets, seed, aside, ahead=bool(ahead))
 
 
 def explore(problem: Problem, folds: int, progress: Progress) -> tuple[Findings, Array]:

@@ -14,6 +14,8 @@ from keras_artl.search.trials import Stint, Task
 from keras_artl.selection import Block
 
 _STEPS = 600
+# With nearly half the targets raised, some of the scout's random draws end between the two sides.
+_LOOKS = 3
 # Past this many features, hardly any of so many small subsets is free of mistakes.
 _PLANE_FEATURES, _PLANE_STARTS, _PLANE_STEPS, _PLANE_ROWS = 12, 60, 6, 1000
 # A plane is a rival while its trimmed loss is within this factor of the scout's.
@@ -22,7 +24,9 @@ _NEARLY_FLAT = 2.0
 _OFF_PLANE = 4.0
 
 
-def head_start(problem: Problem, sample: Rows, block: Block, weights: list[Array]) -> list[Array]:
+def head_start(
+    problem: Problem, sample: Rows, block: Block, weights: list[Array]
+) -> list[Array] | None:
     """Returns weights trained on trusted rows, if a start among all the rows could go wrong.
 
     Where the mistakes lie on one side, trimming would settle between the clean and the wrong
@@ -30,29 +34,34 @@ def head_start(problem: Problem, sample: Rows, block: Block, weights: list[Array
     flexible network, so there both starts are trained, and the trimmed loss decides.
     """
     keep, counted = problem.settings.keep or 1.0, sample.source.counted
-    sightings = problem.sightings(sample, curved=False)
+    looks = [problem.sightings(sample, curved=False)]
+    if one_sided := any(seen.one_sided for seen in looks[0]):
+        others = (problem._replace(seed=problem.seed + n) for n in range(1, _LOOKS))
+        looks += [other.sightings(sample, curved=False) for other in others]
     trusted, off = counted.copy(), np.zeros_like(counted)
     for n, (every, rows) in enumerate(panel.readings(sample, sample.source.y)):
-        seen = every.take(rows)._replace(expected=sightings[n].expected)
-        trusted[rows, n], off[rows, n] = ~sightings[n].flagged, _off_plane(seen, keep, problem.seed)
-    one_sided, clustered = any(seen.one_sided for seen in sightings), (off & trusted).any()
+        own = every.take(rows)
+        best = looks[np.argmin([_trimmed(own.y - look[n].expected, keep) for look in looks])][n]
+        trusted[rows, n] = ~best.flagged
+        off[rows, n] = _off_plane(own._replace(expected=best.expected), keep, problem.seed)
+    clustered = (off & trusted).any()
     if not (one_sided or clustered):
-        return weights
+        return None
     folds, learner = np.zeros(len(trusted), int), problem.learner
     whole, sure = (Task.of(sample, rows, folds, problem.sampler) for rows in (counted, trusted))
     recipe = Recipe(block.family, block.order, block.power, np.zeros(1), [0.0])
-    own = Contender.of(learner, recipe, problem.settings, whole)
-    first = weights or own.new_weights(1, sure, np.random.default_rng(problem.seed))
+    member = Contender.of(learner, recipe, problem.settings, whole)
+    first = weights or member.new_weights(1, sure, np.random.default_rng(problem.seed))
     spreads = [robust.centre_and_scale(y[w])[1] for y, w in zip(whole.y.T, trusted.T, strict=True)]
     stint = Stint(_STEPS, learner.rate, np.array(spreads) / 3, keep)
-    member = (np.array(block.strengths), np.array([-1]))
-    starts = [own.trials.train(first, *member, sure, stint) if one_sided else first]
+    alone = (np.array(block.strengths), np.array([-1]))
+    starts = [member.trials.train(first, *alone, sure, stint) if one_sided else first]
     if not clustered:
         return starts[0]
     near = Task.of(sample, trusted & ~off, folds, problem.sampler)
-    starts.append(own.trials.train(first, *member, near, stint))
-    trials = own.redesigned(whole, trims=True).trials
-    ends = [trials.train(start, *member, whole, stint) for start in starts]
+    starts.append(member.trials.train(first, *alone, near, stint))
+    trials = member.redesigned(whole, trims=True).trials
+    ends = [trials.train(start, *alone, whole, stint) for start in starts]
 
     def loss(end: list[Array]) -> float:
         residuals = (whole.y - trials.predict(end, whole.x)[0]).T
