@@ -27,6 +27,12 @@ def _spare_the_collector():
     gc.freeze()
 
 
+@pytest.fixture
+def brief_search(monkeypatch):
+    """Every round of a search runs, for a few steps. For tests that claim nothing of accuracy."""
+    monkeypatch.setattr("keras_artl.search.rounds.effort_for", lambda _: 0.05)
+
+
 @pytest.fixture(scope="session")
 def curve():
     return dirty_curve()

@@ -39,13 +39,14 @@ def _scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_python_blocks_run_and_json_requests_get_their_replies(page):
+def test_python_blocks_run_and_json_requests_get_their_replies(page, request):
+    if not (messages := [json.loads(text) for text in blocks(page, "json")]):
+        request.getfixturevalue("brief_search")
     exec("\n".join(blocks(page, "python")), {})
-    messages = [json.loads(text) for text in blocks(page, "json")]
-    for request, reply in zip(messages[::2], messages[1::2], strict=True):
+    for sent, reply in zip(messages[::2], messages[1::2], strict=True):
         served = tf.saved_model.load("serving/pumps/1")
-        inputs = {name: tf.constant(np.array(values)) for name, values in request["inputs"].items()}
-        outputs = served.signatures[request.get("signature_name", "serving_default")](**inputs)
+        inputs = {name: tf.constant(np.array(values)) for name, values in sent["inputs"].items()}
+        outputs = served.signatures[sent.get("signature_name", "serving_default")](**inputs)
         assert set(outputs) == set(reply["outputs"])
         for name, values in reply["outputs"].items():
             found, shown = (np.array(own, float) for own in (outputs[name], values))
@@ -157,6 +158,7 @@ def test_own_table_plants_mistakes_when_asked_and_spares_its_input(capsys):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("brief_search")
 def test_the_paper_is_reproduced_in_quick_mode(capsys, tmp_path):
     table = np.random.default_rng(0).normal(size=(140, 3))
     np.savetxt("auto_mpg.csv", table, delimiter=",", header="a,b,y")

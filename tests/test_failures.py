@@ -58,6 +58,13 @@ def model(request):
     return make(request.param)
 
 
+@pytest.fixture(scope="module")
+def other(model):
+    """A model of the same kind, with other settings and on other rows."""
+    own = network() if model.selection.family == "network" else None
+    return fitted(fixed(own, keep=0.7), OTHER.x, 500 + OTHER.y, epochs=1)
+
+
 AFRESH = [
     ("keras_artl.data.features", "Encoder.fit"),
     ("keras_artl.model", "_agreed"),
@@ -83,8 +90,8 @@ ALWAYS = [
     ],
 )
 def test_fit(model, monkeypatch, stage, kind):
-    other = {"fine-tuning": OTHER.x, "afresh": {"another column": OTHER.x[:, 0]}}
-    x, y = (other[kind], 9 * OTHER.y) if kind in other else (X, Y)
+    new = {"fine-tuning": OTHER.x, "afresh": {"another column": OTHER.x[:, 0]}}
+    x, y = (new[kind], 9 * OTHER.y) if kind in new else (X, Y)
     before = everything(model)
     fail_after(monkeypatch, *stage)
     with pytest.raises(Injected):
@@ -102,6 +109,7 @@ def test_training_goes_on_after_a_failure_as_if_there_had_been_none(own, monkeyp
     assert_same(*(fitted(m, X, Y, epochs=2).get_weights() for m in (failed, unbroken)))
 
 
+@pytest.mark.usefixtures("brief_search")
 def test_a_failed_first_fit_or_search_leaves_the_network_untrained(monkeypatch):
     own = network()
     before, model = own.get_weights(), artl.ARTLModel(own, strength=0.1, order=1, power=2)
@@ -149,9 +157,8 @@ def test_ctrl_c_keeps_the_training_so_far_but_never_costs_another_fit(monkeypatc
         ("keras", "Model.load_weights"),
     ],
 )
-def test_load_weights(model, monkeypatch, tmp_path, stage):
-    other = fixed(network() if model.selection.family == "network" else None, keep=0.7)
-    fitted(other, OTHER.x, 500 + OTHER.y, epochs=1).save_weights(tmp_path / "m.weights.h5")
+def test_load_weights(model, other, monkeypatch, tmp_path, stage):
+    other.save_weights(tmp_path / "m.weights.h5")
     before = everything(model)
     fail_after(monkeypatch, *stage)
     with pytest.raises((Injected, ValueError)):
@@ -181,10 +188,10 @@ def test_weights_of_another_network_change_nothing(model, tmp_path):
         ("export", "1", [("tensorflow", "saved_model.save")]),
     ],
 )
-def test_writing(model, tmp_path, monkeypatch, method, name, stages, existing):
+def test_writing(model, other, tmp_path, monkeypatch, method, name, stages, existing):
     place = tmp_path / "new" / name
     if existing:
-        getattr(make(False), method)(place)
+        getattr(other, method)(place)
     before, state = contents(tmp_path), everything(model)
     for stage in stages:
         with monkeypatch.context() as patch:

@@ -192,6 +192,7 @@ def test_divergence_is_an_error_that_leaves_the_model_as_it_was(curve):
     "make",
     [fixed, artl.ARTLModel, lambda: artl.ARTLModel(network(), strength=0.1, order=1, power=2)],
 )
+@pytest.mark.usefixtures("brief_search")
 def test_a_dropped_model_frees_its_graphs_and_variables(curve, make):
     def live():
         gc.collect()

@@ -153,6 +153,7 @@ def test_an_unfitted_model_keeps_its_settings(tmp_path):
     assert keras.saving.load_model(tmp_path / "m.keras").get_config() == model.get_config()
 
 
+@pytest.mark.usefixtures("brief_search")
 def test_a_lower_max_keep_is_honoured_after_loading(automatic, curve, tmp_path):
     automatic.save_weights(tmp_path / "m.weights.h5")
     model = artl.ARTLModel(max_keep=0.7, seed=0)

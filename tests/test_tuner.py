@@ -27,6 +27,13 @@ def hypermodel():
     return artl.ARTLHyperModel()
 
 
+@pytest.fixture
+def brief_trials(monkeypatch):
+    """Leaves the pilot whole, since other tests share it."""
+    for name in ("_STEPS", "_CATCH_UP_STEPS"):
+        monkeypatch.setattr(study, name, 20)
+
+
 def tuner(kind, hypermodel, folder, **options):
     return kind(
         hypermodel, objective=artl.ARTLHyperModel.objective, directory=folder, seed=1, **options
@@ -57,6 +64,7 @@ def test_the_stock_tuners_give_a_whole_model(hypermodel, curve, tmp_path, kind, 
     np.testing.assert_array_equal(loaded.predict_interval(GRID), best.predict_interval(GRID))
 
 
+@pytest.mark.usefixtures("brief_trials")
 def test_the_score_is_the_trimmed_out_of_fold_loss_at_one_share_for_all(hypermodel, curve):
     def trial(keep, **options):
         hp = keras_tuner.HyperParameters()
@@ -74,6 +82,7 @@ def test_the_score_is_the_trimmed_out_of_fold_loss_at_one_share_for_all(hypermod
     assert score == pytest.approx(np.sort((y - model.predict(x)[:, 0]) ** 2)[:80].sum() / 100)
 
 
+@pytest.mark.usefixtures("brief_trials")
 def test_a_search_resumes_but_never_on_other_data(hypermodel, curve, tmp_path, monkeypatch):
     trial, calls = study.Study.trial, []
 
@@ -165,6 +174,7 @@ def test_a_trial_that_trims_still_learns_the_rows_that_its_fold_held_out():
     assert mse(model.predict(x), y) < 0.1 * y.var()
 
 
+@pytest.mark.usefixtures("brief_trials")
 def test_flags_follow_their_rows_when_a_dataset_is_reshuffled(curve):
     dataset = tf.data.Dataset.from_tensor_slices(curve[:2]).shuffle(200, seed=0).batch(50)
     hypermodel, hp = artl.ARTLHyperModel(), keras_tuner.HyperParameters()
@@ -175,6 +185,7 @@ def test_flags_follow_their_rows_when_a_dataset_is_reshuffled(curve):
         assert set(report.observed[report.mask, 0]) == set(curve.y[curve.planted])
 
 
+@pytest.mark.usefixtures("brief_trials")
 def test_nothing_is_patched_and_a_generator_lasts_a_whole_search(hypermodel, curve, tmp_path):
     class Own(keras_tuner.RandomSearch):
         def run_trial(self, trial, x, y):
@@ -191,6 +202,7 @@ def test_nothing_is_patched_and_a_generator_lasts_a_whole_search(hypermodel, cur
 
 
 @pytest.mark.parametrize("override", [{"optimizer": "adam"}, {"metrics": ["mae"]}])
+@pytest.mark.usefixtures("brief_trials")
 def test_the_tuners_compile_arguments_reach_the_model(hypermodel, curve, tmp_path, override):
     def build_model(hp):
         model = fixed(strength=hp.Choice("strength", [1e-4]))
