@@ -29,7 +29,7 @@ def _spare_the_collector():
 
 @pytest.fixture
 def brief_search(monkeypatch):
-    """Every round of a search runs, for a few steps. For tests that claim nothing of accuracy."""
+    """Every round of a search runs, for a few steps. For tests that need no close fit."""
     monkeypatch.setattr("keras_artl.search.rounds.effort_for", lambda _: 0.05)
 
 

@@ -146,6 +146,7 @@ def test_own_table_reads_past_stray_spaces_and_names_a_bad_date():
         read("day,y\n2026-01-02,1\n1/2/2026,2\n")
 
 
+@pytest.mark.usefixtures("brief_search")
 def test_own_table_plants_mistakes_when_asked_and_spares_its_input(capsys):
     frame, _, truth = sensor_frame(150)
     frame[["a/b", "größe", "=1+1"]].assign(y=truth).to_csv("table.csv", index=False)

@@ -66,6 +66,7 @@ def signatures(model, folder):
     return tf.saved_model.load(str(folder)).signatures
 
 
+@pytest.mark.usefixtures("brief_search")
 def test_check_matches_the_report_without_keras_or_this_package(on_frame, exported, tmp_path):
     random, hours = np.random.default_rng(1), pd.to_timedelta(np.arange(1200) // 600 * 240, "h")
     frames, _, truths = zip(*(sensor_frame(seed=seed) for seed in (1, 2, 3)), strict=True)

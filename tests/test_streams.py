@@ -107,7 +107,7 @@ def test_a_sorted_stream_with_a_dirty_stretch_is_fitted_and_scanned(small_memory
         stock = network()
         stock.compile("adam", "mse")
         epochs = len(model.history.epoch)
-        stock.fit(batches(x[order], clean.y[order]), epochs=epochs, shuffle=False, verbose=0)
+        stock.fit(batches(x[order], clean.y[order]).repeat(epochs), shuffle=False, verbose=0)
         limit = mse(stock(GRID), wave(GRID))
     assert curve_error(model) < limit
     report = model.outliers(data)

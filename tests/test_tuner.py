@@ -174,7 +174,7 @@ def test_a_trial_that_trims_still_learns_the_rows_that_its_fold_held_out():
     assert mse(model.predict(x), y) < 0.1 * y.var()
 
 
-@pytest.mark.usefixtures("brief_trials")
+@pytest.mark.usefixtures("brief_search")
 def test_flags_follow_their_rows_when_a_dataset_is_reshuffled(curve):
     dataset = tf.data.Dataset.from_tensor_slices(curve[:2]).shuffle(200, seed=0).batch(50)
     hypermodel, hp = artl.ARTLHyperModel(), keras_tuner.HyperParameters()
